@@ -1,0 +1,157 @@
+"""How much sooner the same search finishes. The method is in docs/benchmarks.md.
+
+python -m benchmarks.search_speed --data FOLDER [small-mlp wide-mlp]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from benchmarks.sides import CORES, SIDES
+from benchmarks.workloads import WORKLOADS, adamw
+from lanista import Choose
+
+
+def sample_candidates(workload, seed):
+    rng, candidates = random.Random(seed), []
+    for _ in range(workload.candidates):
+        choose = Choose(lambda decision: decision.sample(rng))
+        adamw(workload.network(choose).parameters(), choose)
+        candidates.append({decision.name: value for decision, value in choose.trace})
+    return candidates
+
+
+def run_side(options):
+    """In the child: time one side, from loaded data to its last result."""
+    workload = WORKLOADS[options.workloads[0]](options.data)
+    candidates = json.load(sys.stdin)
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        accuracies = SIDES[options.side](
+            workload, candidates, Path(folder), options.device, options.processes
+        )
+        print(json.dumps({"seconds": time.perf_counter() - start, "accuracies": accuracies}))
+
+
+def measure(side, name, candidates, options, environment=None):
+    """Run a side in a fresh interpreter, and watch the memory of all its processes."""
+    command = [sys.executable, "-m", "benchmarks.search_speed", name, "--side", side, "--data", options.data]
+    command += ["--device", options.device, "--processes", str(options.processes)]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
+    child = psutil.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | hidden | (environment or {}),
+    )
+    with child.stdin:
+        json.dump(candidates, child.stdin)
+    peak = 0
+    while child.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            # Proportional set sizes, so that a page shared by several processes counts once.
+            peak = max(
+                peak, sum(process.memory_full_info().pss for process in (child, *child.children(True)))
+            )
+        time.sleep(0.25)
+    if child.returncode:
+        sys.exit(f"{side} failed")
+    result = json.load(child.stdout) | {"megabytes": peak / 1e6}
+    print(f"  {side:8}{result['seconds']:7.2f} s", file=sys.stderr)
+    return result
+
+
+def search_flops(workload, candidates):
+    """The multiplications and additions in all the matrix products of the search."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    total = 0
+    for choices in candidates:
+        model = workload.network(Choose.fixed(choices))
+        with FlopCounterMode(display=False) as counter:
+            outputs = model(*(part[:2] for part in workload.train[:-1]))
+            forward = counter.get_total_flops()
+            outputs.sum().backward()
+        total += (counter.get_total_flops() * len(workload.train[0]) + forward * len(workload.valid[0])) / 2
+    return total * workload.epochs
+
+
+def peak_flops():
+    """The best rate of a large float32 product on all cores, by the BLAS library or by oneDNN."""
+    square = torch.randn(2048, 2048)
+    products = [lambda: square @ square]
+    if torch.backends.mkldnn.is_available():
+        packed = square.to_mkldnn()
+        products.append(lambda: torch.nn.functional.linear(packed, packed))
+    times = []
+    for product in products * 8:
+        start = time.perf_counter()
+        product()
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def compare(name, options):
+    workload = WORKLOADS[name](options.data)
+    candidates = sample_candidates(workload, options.seed)
+    print(f"{name}: {len(candidates)} candidates, {workload.epochs} epochs", flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {"NUMBA_CACHE_DIR": cache}
+        cold = measure("lanista", name, candidates, options, environment)
+        rounds = [
+            {side: measure(side, name, candidates, options, environment) for side in options.sides}
+            for _ in range(options.rounds)
+        ]
+    print(f"{'':8}{'seconds':>9}{'ratio':>8}{'peak MB':>9}{'mean accuracy':>15}{'best':>8}")
+    for side in options.sides:
+        seconds = statistics.median(one[side]["seconds"] for one in rounds)
+        ratio = statistics.median(one[side]["seconds"] / one["lanista"]["seconds"] for one in rounds)
+        megabytes, scores = max(one[side]["megabytes"] for one in rounds), rounds[-1][side]["accuracies"]
+        print(
+            f"{side:8}{seconds:9.2f}{ratio:8.1f}{megabytes:9.0f}{statistics.mean(scores):15.4f}{max(scores):8.4f}"
+        )
+    print(f"lanista with no kernel cache: {cold['seconds']:.2f} s")
+    if options.device == "cpu":
+        rate = search_flops(workload, candidates) / statistics.median(
+            one["lanista"]["seconds"] for one in rounds
+        )
+        peak = peak_flops()
+        print(
+            f"lanista's matrix products: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {list(WORKLOADS)}")
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the data sets")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0, help="which candidates are drawn")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--processes", type=int, default=CORES, help="how many the peers use")
+    parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES))
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side:
+        return run_side(options)
+    print(
+        f"{CORES} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.device}"
+    )
+    for name in options.workloads:
+        compare(name, options)
+
+
+if __name__ == "__main__":
+    main()

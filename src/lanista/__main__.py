@@ -1,0 +1,3 @@
+from lanista.cli.app import main
+
+main()

@@ -1,0 +1,55 @@
+"""The commands and their options. Each imports what it needs, so that `--help` and `show` start at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lanista.errors import LanistaError
+
+app = typer.Typer(
+    help="Exploratory training for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+@app.command()
+def demo(
+    path: Annotated[
+        Path | None, typer.Option(help="Where to keep the study. By default, a new folder in runs/.")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, help="How many candidates to train.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Search for a classifier of scikit-learn's handwritten digits, offline."""
+    from lanista.cli.demo import run_demo
+
+    run_demo(path, trials, as_json)
+
+
+@app.command()
+def show(
+    path: Annotated[Path, typer.Argument(help="The folder of a study, finished or running.")],
+    top: Annotated[int, typer.Option(min=1, help="How many trials the table lists.")] = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Print a study: its leaderboard, its failures, and what ran unfused and why."""
+    from lanista.cli.show import print_json, print_study, study_as_dict
+    from lanista.study.study import load
+
+    study = load(path)
+    if as_json:
+        print_json(study_as_dict(study))
+    else:
+        print_study(study, top)
+
+
+def main() -> None:
+    try:
+        app()
+    except LanistaError as error:
+        sys.exit(f"lanista: {error}")

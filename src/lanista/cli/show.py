@@ -1,0 +1,96 @@
+"""A study as text or JSON."""
+
+import collections
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lanista.study.store import weights_file
+from lanista.study.study import Study
+
+
+def study_as_dict(study: Study) -> dict[str, Any]:
+    ranked = study.ranked
+    return {
+        "path": str(study.path),
+        "maximize": study.goal.maximize,
+        "minimize": study.goal.minimize,
+        "stop_reason": study.stop_reason,
+        "notes": study.notes,
+        "best": ranked[0].as_dict() if ranked else None,
+        "pareto": [trial.number for trial in study.pareto],
+        "trials": [trial.as_dict() for trial in study.trials],
+    }
+
+
+def print_json(content: dict[str, Any]) -> None:
+    # JSON has no NaN or infinity.
+    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1))
+
+
+def print_study(study: Study, top: int) -> None:
+    console = Console(highlight=False)
+
+    def say(line: str) -> None:
+        console.print(_text(line), soft_wrap=True)
+
+    say(f"{study.path}: {study.goal}")
+    ending = (
+        f"It ended because {study.stop_reason}." if study.stop_reason else "It is running, or was killed."
+    )
+    say(f"Trials: {study.summary}. {ending}")
+    if study.ranked:
+        console.print(_leaderboard(study, top))
+    say(f"Fused: {sum(trial.fused for trial in study.trials)} of {len(study.trials)}.")
+    for line in _counted("in PyTorch", (trial.unfused_reason for trial in study.trials)):
+        say(line)
+    for line in _counted("failed", (trial.error and _headline(trial.error) for trial in study.trials)):
+        say(line)
+    for note in study.notes:
+        say(note)
+    for best in study.ranked[:1]:
+        if best.has_weights:
+            say(
+                f"The winner is trial {best.number}. Its weights are in {weights_file(study.path, best.number)}"
+            )
+
+
+def _leaderboard(study: Study, top: int) -> Table:
+    trials = study.ranked[:top]
+    names = list(dict.fromkeys([*study.goal.names, *(name for trial in trials for name in trial.metrics)]))
+    front = study.pareto if len(study.goal.names) > 1 else []
+    table = Table(box=None, pad_edge=False, caption="* on the Pareto front" if front else None)
+    for heading in ("trial", *names):
+        table.add_column(_text(heading), justify="right", no_wrap=True)
+    table.add_column("choices", overflow="fold")
+    for trial in trials:
+        scores = (_short(trial.metrics.get(name, math.nan)) for name in names)
+        choices = " ".join(f"{name}={_short(value)}" for name, value in trial.choices.items())
+        table.add_row(*map(_text, (f"{'*' * (trial in front)}{trial.number}", *scores, choices)))
+    return table
+
+
+def _counted(what: str, causes: Iterable[str | None]) -> list[str]:
+    counts = collections.Counter(filter(None, causes)).most_common()
+    lines = [f"  {count} {what}: {cause}" for cause, count in counts[:5]]
+    return lines + ([f"  and {len(counts) - 5} other causes; see --json"] if counts[5:] else [])
+
+
+def _headline(traceback: str) -> str:
+    """The line of a traceback that names the exception."""
+    lines = traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
+    return next((line for line in lines if not line.startswith(" ")), traceback)
+
+
+def _short(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _text(line: str) -> Text:
+    """Users' names are neither markup nor terminal commands."""
+    return Text("".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line))

@@ -1,0 +1,39 @@
+"""The exceptions that Lanista raises, and helpers that word them."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class LanistaError(Exception):
+    """The base of every error that Lanista itself raises."""
+
+
+class UsageError(LanistaError, ValueError):
+    """A mistake in the call, which no candidate could survive. It ends a search at once."""
+
+
+class TrialError(LanistaError, ValueError):
+    """A candidate cannot go on, for instance because it diverged. It fails that trial alone."""
+
+
+class Invalid(LanistaError):
+    """Raised by a builder to rule out a combination of choices, at no cost to the budget."""
+
+
+class Unsupported(LanistaError):
+    """A fast path cannot do this. The message becomes the trial's reason for running in PyTorch."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A ' Did you mean ...?' for the nearest known name, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, or a UsageError that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,1 @@
+"""Strategies: which candidates to try, from choices and scores alone."""

@@ -1,0 +1,1 @@
+"""Fast paths that train candidates as the reference trainer would."""

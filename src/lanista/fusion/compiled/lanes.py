@@ -1,0 +1,85 @@
+"""Kernels that move numbers into, out of and across the lanes, and between rows."""
+
+from lanista.fusion.compiled.kernel import Kernel
+from lanista.fusion.compiled.spans import Doubles, Floats, Longs, Vectors, load, new_block, store, transpose
+from lanista.fusion.compiled.vectors import LANES, first_lanes, lane_sum, splat, where
+
+
+@Kernel
+def gather(table: Floats, picks: Longs, step: Longs, y: Vectors, samples: int, rows: int) -> None:
+    """Put the table's lines that are picked for this step in the lanes. Spare lanes repeat the last."""
+    block = new_block()
+    first = step[0] * samples
+    for group in range(len(y) // rows):
+        for row in range(0, rows, LANES):
+            for lane in range(LANES):
+                line = picks[first + min(group * LANES + lane, samples - 1)] * rows
+                block[lane] = load(table, line + row, line + rows)
+            transpose(block)
+            for offset in range(LANES):
+                if row + offset < rows:
+                    y[group * rows + row + offset] = block[offset]
+
+
+@Kernel
+def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, repeats: int, width: int, stride: int) -> None:
+    """The usual layout: a line of `width` floats for each sample and repeat, the lines `stride` apart.
+
+    With a `step`, each step writes after the one before.
+    """
+    block = new_block()
+    first = step[0] * samples if len(step) else 0
+    for panel in range(len(x) // width):
+        sample, repeat = panel // repeats * LANES, panel % repeats
+        for column in range(0, width, LANES):
+            for offset in range(LANES):
+                block[offset] = x[panel * width + min(column + offset, width - 1)]
+            transpose(block)
+            for lane in range(LANES):
+                if sample + lane < samples:
+                    line = ((first + sample + lane) * repeats + repeat) * stride
+                    store(y, line + column, line + stride, block[lane])
+
+
+@Kernel
+def spread(x: Floats, y: Vectors) -> None:
+    """Give every sample a copy of `x`."""
+    for start in range(0, len(y), len(x)):
+        for row in range(len(x)):
+            y[start + row] = splat(x[row])
+
+
+@Kernel
+def total(x: Vectors, y: Floats, samples: int) -> None:
+    """Sum over the samples."""
+    for row in range(len(y)):
+        summed = splat(0.0)
+        for sample in range(0, samples, LANES):
+            summed += where(first_lanes(samples - sample), x[sample // LANES * len(y) + row], 0.0)
+        y[row] = lane_sum(summed)
+
+
+@Kernel
+def move_rows(
+    x: Vectors, y: Vectors, sources: Longs, targets: Longs, groups: int, clear: int, add: int
+) -> None:
+    """Row `targets[i]` of y takes, or adds, row `sources[i]` of x."""
+    x_rows, y_rows = len(x) // groups, len(y) // groups
+    for group in range(groups):
+        if clear:
+            for row in range(y_rows):
+                y[group * y_rows + row] = splat(0.0)
+        for index in range(len(sources)):
+            moved, place = x[group * x_rows + sources[index]], group * y_rows + targets[index]
+            y[place] = y[place] + moved if add else moved
+
+
+@Kernel
+def add(x: Floats, y: Floats, summed: Floats) -> None:
+    for start in range(0, len(summed), LANES):
+        store(summed, start, len(summed), load(x, start, len(summed)) + load(y, start, len(summed)))
+
+
+@Kernel
+def tally(x: Floats, summed: Doubles) -> None:
+    summed[0] = summed[0] + x[0]

@@ -1,0 +1,282 @@
+"""Lowering: from a captured graph to kernel calls, forward and backward.
+
+Each family of operations registers its rules with `lowers`. A rule has the signature of the torch call,
+emits the forward kernels, and leaves on the tape a function that emits the backward ones.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lanista.errors import Unsupported
+from lanista.fusion.compiled import lanes
+from lanista.fusion.compiled.kernel import Function, Kernel
+from lanista.fusion.compiled.program import Instruction, Operand, Slot
+from lanista.fusion.compiled.vectors import LANES
+from lanista.graph.capture import Node, Value
+
+RULES: dict[str, Callable[..., Any]] = {}
+FLAT = 0
+# Integers and booleans travel as float32, which holds them exactly, with room to add them.
+LARGEST_INTEGER = 2**22
+_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
+
+
+def lowers(*names: str) -> Callable[[Function], Function]:
+    def register(rule: Function) -> Function:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def as_floats(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point() and tensor.numel() and tensor.long().abs().max() > LARGEST_INTEGER:
+        raise Unsupported(f"it uses integers above {LARGEST_INTEGER:,}")
+    return tensor.detach().to(torch.float32).contiguous()
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """A tensor in a program, whose elements in order are `rows` for each of `samples`.
+
+    What does not depend on the batch is either one sample, or FLAT: plain floats, as a weight is.
+    """
+
+    data: Any
+    rows: int
+    samples: int
+    needs_gradient: bool = False
+    gradient: Slot | None = None
+
+    @property
+    def groups(self) -> int:
+        return -(-self.samples // LANES)
+
+    def blank(self) -> Slot:
+        """A new temporary of the same size."""
+        return Slot(4 * self.rows * (self.groups * LANES or 1))
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """Some rows of a buffer, in some order. They are only copied if a kernel needs them."""
+
+    base: Buffer
+    rows: np.ndarray
+    copy: Buffer | None = None
+
+
+class Lowering:
+    """The instructions of one step, for batches of `samples`."""
+
+    def __init__(self, samples: int) -> None:
+        self.samples = samples
+        self.instructions: list[Instruction] = []
+        self.values: dict[Value, Buffer | View] = {}
+        self.weights: dict[Tensor, Buffer] = {}
+        self.copied: list[tuple[Tensor, int]] = []
+        """Stored tensors whose contents are part of the program, with the versions that were read."""
+        self.updated: list[Tensor] = []
+        """Stored tensors that the forward pass writes to."""
+        self.dropout_sites = 0
+        self.node: Node
+        self._tracking = True
+        self._tape: list[tuple[Buffer, Callable[[Slot], None]]] = []
+
+    @property
+    def output(self) -> Value:
+        """The first result of the call that is being lowered."""
+        return self.node.outputs[0]
+
+    def lower(self, node: Node) -> None:
+        if node.updates and node.name != "add":
+            raise Unsupported(f"it changes a weight or buffer in place ({node.name})")
+        for value in node.outputs:
+            if value.dtype not in _DTYPES or 0 in value.shape:
+                raise Unsupported(
+                    f"{node.name} gives {value.dtype} of shape {value.shape}, and kernels need float32"
+                )
+        self.node, self._tracking = node, any(value.requires_grad for value in node.outputs)
+        try:
+            results = RULES[node.name](self, *node.args, **node.kwargs)
+        except TypeError as error:
+            if error.__traceback__.tb_next is not None:  # type: ignore[union-attr]
+                raise
+            raise Unsupported(f"{node.name} has no fast path with these arguments") from None
+        for value, result in zip(
+            node.outputs, results if isinstance(results, list) else [results], strict=False
+        ):
+            self.values[value] = result if value.requires_grad else _detached(result)
+        self._tracking = True
+
+    def emit(self, kernel: Kernel, *operands: Operand) -> None:
+        self.instructions.append((kernel, operands))
+
+    def result(self, rows: int, samples: int, *inputs: Buffer | None) -> Buffer:
+        """A new buffer that is computed from `inputs`."""
+        tracked = self._tracking and any(source is not None and source.needs_gradient for source in inputs)
+        buffer = Buffer(None, rows, samples, tracked)
+        buffer.data = buffer.blank()
+        return buffer
+
+    def on_backward(self, result: Buffer) -> Callable[[Callable[[Slot], None]], None]:
+        """Decorates the function that, given the gradient of `result`, emits those of its inputs."""
+        return lambda backward: self._tape.append((result, backward))
+
+    def accumulate(self, buffer: Buffer, gradient: Slot) -> None:
+        """Add to a buffer's gradient. Gradients are never written twice, so they may be shared."""
+        if buffer.gradient is not None:
+            earlier, later, gradient = buffer.gradient, gradient, buffer.blank()
+            self.emit(lanes.add, earlier, later, gradient)
+        if buffer.needs_gradient:
+            buffer.gradient = gradient
+
+    def gradient_for(self, buffer: Buffer | None) -> Slot | None:
+        """Room for a contribution to a buffer's gradient, or None if it needs none."""
+        return buffer.blank() if buffer is not None and buffer.needs_gradient else None
+
+    def emit_gradients(self, kernel: Kernel, *operands: Any) -> None:
+        """Emit a kernel in which each Buffer among the operands stands for its gradient, to be written."""
+        slots = [
+            self.gradient_for(operand) if isinstance(operand, Buffer) else operand for operand in operands
+        ]
+        written = [
+            pair for pair in zip(operands, slots, strict=True) if isinstance(pair[0], Buffer) and pair[1]
+        ]
+        if written:
+            self.emit(kernel, *slots)
+        for buffer, slot in written:
+            self.accumulate(buffer, slot)
+
+    def backward(self, loss: Buffer) -> None:
+        loss.gradient = loss.blank()
+        self.emit(lanes.add, np.ones(1, np.float32), None, loss.gradient)
+        for result, backward in reversed(self._tape):
+            if result.gradient is not None:
+                backward(result.gradient)
+
+    def find(self, value: Value) -> Buffer | View:
+        if value not in self.values:
+            tensor = value.tensor
+            assert tensor is not None
+            if tensor.dtype not in _DTYPES or not tensor.is_cpu or not tensor.numel():
+                raise Unsupported(f"it uses {tensor.dtype} on {tensor.device}, and kernels need float32")
+            if value.requires_grad and not tensor.is_contiguous():
+                raise Unsupported("a parameter is not contiguous")
+            is_live = tensor.dtype == torch.float32 and tensor.is_contiguous()
+            data = tensor if is_live else as_floats(self.contents(value))
+            self.values[value] = buffer = Buffer(data, tensor.numel(), FLAT, value.requires_grad)
+            if value.requires_grad:
+                self.weights[tensor] = buffer
+        return self.values[value]
+
+    def contents(self, value: Value) -> Tensor:
+        """A tensor that is known now, and that the program may take to be constant."""
+        if value.tensor is None or value.requires_grad:
+            raise Unsupported(f"{self.node.name} has no fast path with a computed index or setting")
+        if not value.constant:
+            self.copied.append((value.tensor, value.tensor._version))
+        return value.tensor
+
+    def is_batched(self, value: Any) -> bool:
+        if not isinstance(value, Value):
+            return False
+        found = self.find(value)
+        return (found.base if isinstance(found, View) else found).samples == self.samples
+
+    def in_lanes(self, value: Value) -> Buffer:
+        """The value with its samples in the lanes."""
+        found = self.find(value)
+        if isinstance(found, Buffer):
+            return found if found.samples else self.spread(found, 1)
+        if found.copy is None or (
+            self._tracking and found.base.needs_gradient and not found.copy.needs_gradient
+        ):
+            found.copy = self.take(
+                found.base if found.base.samples else self.spread(found.base, 1), found.rows
+            )
+        return found.copy
+
+    def flat(self, value: Value | None) -> Any:
+        """The value as plain floats, for use as a weight."""
+        if value is None:
+            return None
+        found = self.find(value)
+        if isinstance(found, Buffer) and found.samples == FLAT:
+            return found
+        buffer = self.in_lanes(value)
+        if buffer.samples > 1:
+            raise Unsupported(f"{self.node.name} has no fast path for weights that depend on the batch")
+        return self.total(buffer)
+
+    def spread(self, x: Buffer, samples: int) -> Buffer:
+        """Give each of `samples` a copy of `x`, which is flat or one sample."""
+        if x.samples == samples:
+            return x
+        flat = self.total(x) if x.samples else x
+        y = self.result(x.rows, samples, flat)
+        self.emit(lanes.spread, flat.data, y.data)
+        self.on_backward(y)(lambda dy: self.emit_gradients(lanes.total, dy, flat, samples))
+        return y
+
+    def total(self, x: Buffer) -> Buffer:
+        """The sum over samples, flat."""
+        y = self.result(x.rows, FLAT, x)
+        self.emit(lanes.total, x.data, y.data, x.samples)
+        self.on_backward(y)(lambda dy: self.emit_gradients(lanes.spread, dy, x))
+        return y
+
+    def take(self, x: Buffer, rows: np.ndarray) -> Buffer:
+        if len(rows) == x.rows and np.array_equal(rows, np.arange(x.rows)):
+            return x
+        return self.place(len(rows), [(x, rows, np.arange(len(rows)))])
+
+    def place(
+        self, rows: int, parts: list[tuple[Buffer, np.ndarray, np.ndarray]], add: bool = False
+    ) -> Buffer:
+        """A buffer in which each part `(x, sources, targets)` sets, or adds to, some rows."""
+        y = self.result(rows, parts[0][0].samples, *(part[0] for part in parts))
+        moves = [(x, *(np.ascontiguousarray(table, np.int64) for table in tables)) for x, *tables in parts]
+        for index, (x, sources, targets) in enumerate(moves):
+            self.emit(lanes.move_rows, x.data, y.data, sources, targets, y.groups, add and not index, add)
+
+        @self.on_backward(y)
+        def backward(dy: Slot) -> None:
+            for x, sources, targets in moves:
+                self.emit_gradients(lanes.move_rows, dy, x, targets, sources, y.groups, True, True)
+
+        return y
+
+    def along(
+        self, x: Buffer, shape: tuple[int, ...], first: int, last: int | None = None
+    ) -> tuple[int, int, int]:
+        """The rows of `x` as (outer, size, inner) around dimensions `first` to `last` of `shape`."""
+        shape = shape or (1,)
+        first = first % len(shape)
+        last = first if last is None else last % len(shape)
+        size, inner = math.prod(shape[first : last + 1]), math.prod(shape[last + 1 :])
+        if x.rows % (size * inner):
+            raise self.mixes_samples()
+        return x.rows // (size * inner), size, inner
+
+    def mixes_samples(self) -> Unsupported:
+        return Unsupported(f"{self.node.name} mixes or reorders the samples of a batch")
+
+
+def _detached(result: Buffer | View) -> Buffer | View:
+    base = result.base if isinstance(result, View) else result
+    if not base.needs_gradient:
+        return result
+    loose = Buffer(base.data, base.rows, base.samples)
+    return View(loose, result.rows) if isinstance(result, View) else loose
+
+
+def numbers(*values: float) -> np.ndarray:
+    """Settings for a kernel. Those beyond the range of float32 become infinite."""
+    return np.array([value if abs(value) < 3.4e38 else value * math.inf for value in values], np.float32)

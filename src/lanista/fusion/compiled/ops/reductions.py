@@ -1,0 +1,163 @@
+"""Sums, means and softmax."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lanista.errors import Unsupported
+from lanista.fusion.compiled.functions import exp, log
+from lanista.fusion.compiled.kernel import Kernel
+from lanista.fusion.compiled.lowering import Buffer, Lowering, lowers
+from lanista.fusion.compiled.ops.activations import clamp, hardtanh, root, sigmoid, square
+from lanista.fusion.compiled.ops.arithmetic import divide
+from lanista.fusion.compiled.ops.elementwise import affine, minus, per_sample, times
+from lanista.fusion.compiled.spans import Vectors
+from lanista.fusion.compiled.vectors import at_least, splat
+from lanista.graph.capture import Value
+
+
+class Reduction:
+    """A sum over some dimensions of a buffer, which may include the batch."""
+
+    def __init__(self, program: Lowering, x: Buffer, shape: tuple[int, ...], dim: Any = None) -> None:
+        shape = shape or (1,)
+        listed = [dim] if isinstance(dim, int) else dim or range(len(shape))
+        dims = {axis % len(shape) for axis in listed}
+        if shape[0] % x.samples:
+            if len(dims) < len(shape):
+                raise program.mixes_samples()
+            shape, dims = (math.prod(shape),), {0}
+        own = per_sample(shape, x.samples)
+        kept = [1 if axis in dims else size for axis, size in enumerate(own)]
+        self.program, self.samples, self.rows = program, x.samples, math.prod(kept)
+        self.count = math.prod(shape[axis] for axis in dims)
+        self.across_samples = 0 in dims and x.samples > 1
+        self.targets = np.broadcast_to(np.arange(self.rows).reshape(kept), own).ravel()
+
+    def sum(self, x: Buffer) -> Buffer:
+        if self.rows < x.rows:
+            x = self.program.place(self.rows, [(x, np.arange(x.rows), self.targets)], add=True)
+        return self.program.spread(self.program.total(x), 1) if self.across_samples else x
+
+    def mean(self, x: Buffer, correction: float = 0) -> Buffer:
+        return affine(
+            self.program, self.sum(x), 1 / (self.count - correction) if self.count > correction else math.nan
+        )
+
+    def undo(self, reduced: Buffer) -> Buffer:
+        """Broadcast a result back over the dimensions that were summed."""
+        return self.program.take(self.program.spread(reduced, self.samples), self.targets)
+
+
+@lowers("sum", "mean")
+def _sum(
+    program: Lowering,
+    input: Value,
+    dim: Any = None,
+    keepdim: bool = False,
+    axis: Any = None,
+    dtype: Any = None,
+) -> Buffer:
+    x = program.in_lanes(input)
+    reduction = Reduction(program, x, input.shape, axis if dim is None else dim)
+    return reduction.sum(x) if program.node.name == "sum" else reduction.mean(x)
+
+
+@lowers("var", "std")
+def _variance(
+    program: Lowering,
+    input: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float = 1,
+) -> Buffer:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    x = program.in_lanes(input)
+    reduction = Reduction(program, x, input.shape, dim)
+    deviation = minus(program, x, reduction.undo(reduction.mean(x)))
+    variance = reduction.mean(square(program, deviation), correction * unbiased)
+    return variance if program.node.name == "var" else _safe_root(program, variance)
+
+
+def _safe_root(program: Lowering, x: Buffer) -> Buffer:
+    """A square root whose gradient at zero is zero, as in PyTorch's norms."""
+    return root(program, hardtanh(program, x, 0.0, math.inf))
+
+
+@lowers("normalize")
+def _normalize(
+    program: Lowering, input: Value, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: None = None
+) -> Buffer:
+    if p != 2:
+        raise Unsupported("normalize has a fast path only for p=2")
+    x = program.in_lanes(input)
+    reduction = Reduction(program, x, input.shape, dim)
+    length = _safe_root(program, reduction.sum(square(program, x)))
+    return divide(program, x, reduction.undo(clamp(program, length, eps, math.inf)))
+
+
+@lowers("glu")
+def _glu(program: Lowering, input: Value, dim: int = -1) -> Buffer:
+    x = program.in_lanes(input)
+    halves = np.arange(x.rows).reshape(program.along(x, input.shape, dim)[0], 2, -1)
+    return times(
+        program,
+        program.take(x, halves[:, 0].ravel()),
+        sigmoid(program, program.take(x, halves[:, 1].ravel())),
+    )
+
+
+@lowers("softmax", "log_softmax")
+def _softmax(
+    program: Lowering, input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Buffer:
+    if dim is None:
+        dim = 0 if len(input.shape) in (0, 1, 3) else 1
+    x = program.in_lanes(input)
+    return softmax(
+        program, x, *program.along(x, input.shape, dim)[1:], logarithm=program.node.name != "softmax"
+    )
+
+
+def softmax(program: Lowering, x: Buffer, size: int, inner: int, logarithm: bool) -> Buffer:
+    y = program.result(x.rows, x.samples, x)
+    shares = x.blank() if logarithm else y.data
+    program.emit(_softmax_forward, x.data, shares, y.data if logarithm else None, size, inner)
+    program.on_backward(y)(
+        lambda dy: program.emit_gradients(_softmax_backward, shares, dy, x, size, inner, logarithm)
+    )
+    return y
+
+
+@Kernel
+def _softmax_forward(x: Vectors, shares: Vectors, logarithms: Vectors, size: int, inner: int) -> None:
+    for block in range(0, len(x), size * inner):
+        for start in range(block, block + inner):
+            top, summed = x[start], splat(0.0)
+            for row in range(size):
+                top = at_least(x[start + row * inner], top)
+            for row in range(size):
+                shares[start + row * inner] = exp(x[start + row * inner] - top)
+                summed += shares[start + row * inner]
+            scale, log_sum = 1.0 / summed, log(summed)
+            for row in range(size):
+                shares[start + row * inner] *= scale
+                if len(logarithms):
+                    logarithms[start + row * inner] = x[start + row * inner] - top - log_sum
+
+
+@Kernel
+def _softmax_backward(
+    shares: Vectors, dy: Vectors, dx: Vectors, size: int, inner: int, logarithm: int
+) -> None:
+    for block in range(0, len(dx), size * inner):
+        for start in range(block, block + inner):
+            summed = splat(0.0)
+            for row in range(size):
+                index = start + row * inner
+                dx[index] = dy[index] if logarithm else dy[index] * shares[index]
+                summed += dx[index]
+            for row in range(size):
+                dx[start + row * inner] -= shares[start + row * inner] * summed

@@ -1,0 +1,1 @@
+"""Capturing what a model computes, and analyses of it."""

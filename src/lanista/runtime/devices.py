@@ -1,0 +1,46 @@
+"""Which processors to use."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lanista.errors import UsageError
+from lanista.runtime.seeding import private_generators
+
+CPU = torch.device("cpu")
+
+
+def core_count() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    from joblib import cpu_count
+
+    return cpu_count()
+
+
+def resolve_device(device: Any) -> torch.device:
+    """The device that the user named, or else CUDA if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise UsageError(f"device={device!r} cannot be used here. Try device='cpu'. ({error})") from None
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), CPU)
+
+
+@contextlib.contextmanager
+def borrowed(device: torch.device) -> Iterator[None]:
+    """Train on `device`, and leave the caller's random state, thread count and grad mode as they were."""
+    threads = torch.get_num_threads()
+    current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    try:
+        with current, private_generators(), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)

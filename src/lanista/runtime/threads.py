@@ -1,0 +1,72 @@
+"""Threads for kernels. User code stays on one thread, because PyTorch's random state is global."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import torch
+
+Job = Callable[[np.ndarray], None]
+"""Work that releases the GIL, and returns early once the first element of its argument is set."""
+
+
+class KernelThreads:
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._stop = np.zeros(1, np.int64)
+        # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
+        self._pool = ThreadPoolExecutor(count, "lanista-kernels", torch.set_flush_denormal, (True,))
+
+    def submit(self, job: Job) -> "Future[None]":
+        return self._pool.submit(job, self._stop)
+
+    def run_here(self, job: Job) -> None:
+        job(self._stop)
+
+    def __enter__(self) -> "KernelThreads":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop[0] = 1
+        self._pool.shutdown(cancel_futures=True)
+
+
+def finish(work: Iterable["Future[Any] | None"]) -> None:
+    """Run one piece of work to its end."""
+    for future in work:
+        if future is not None:
+            wait([future])
+
+
+class Interleaver:
+    """Runs several pieces of work on this thread, turning to another whenever one waits for a future."""
+
+    def __init__(self) -> None:
+        self._waits: dict[Iterator[Any], Future[Any] | None] = {}
+        self.seconds_waited = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waits)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether all the work is waiting, so that this thread is free for more."""
+        return all(future is not None and not future.done() for future in self._waits.values())
+
+    def add(self, work: Iterator[Any]) -> None:
+        self._waits[work] = None
+
+    def advance(self, patience: float) -> None:
+        """Resume whatever can run, or wait up to `patience` seconds for something to."""
+        if self.is_blocked:
+            start = time.monotonic()
+            wait([future for future in self._waits.values() if future], patience, FIRST_COMPLETED)
+            self.seconds_waited += time.monotonic() - start
+        for work, future in list(self._waits.items()):
+            if future is None or future.done():
+                try:
+                    self._waits[work] = next(work)
+                except StopIteration:
+                    del self._waits[work]

@@ -1,0 +1,1 @@
+"""Choices, and building a candidate from them."""

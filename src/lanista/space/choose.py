@@ -1,0 +1,128 @@
+"""`choose`, the object through which user code asks for its decisions."""
+
+import builtins
+import copy
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from lanista.errors import UsageError, suggest, whole_number
+from lanista.space.decisions import Answer, Categorical, Continuous, Decision, Integer, Trace, check_same
+
+Option = TypeVar("Option")
+MOST_OPTIONS = 100_000
+
+
+class Choose:
+    """Answers the decisions of one candidate. One name is one decision, wherever it is asked."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+        self._asked: dict[str, tuple[Decision, Any]] = {}
+
+    @classmethod
+    def fixed(cls, choices: Mapping[str, Any]) -> "Choose":
+        """A `choose` that gives these values, for building one candidate by hand."""
+        return cls(FixedAnswers(choices))
+
+    @property
+    def trace(self) -> Trace:
+        return list(self._asked.values())
+
+    def __call__(self, name: str, options: Iterable[Option]) -> Option:
+        """One of `options`."""
+        if isinstance(options, str) or not isinstance(options, Iterable):
+            raise UsageError(f"The options of choice {name!r} must be a list, not {options!r}.")
+        # The order of a set of strings differs from process to process.
+        ordered = sorted(options, key=repr) if isinstance(options, Set) else options
+        listed = list(itertools.islice(ordered, MOST_OPTIONS + 1))
+        if not 0 < len(listed) <= MOST_OPTIONS:
+            raise UsageError(
+                f"Choice {name!r} has {'too many' if listed else 'no'} options. List 1 to "
+                f"{MOST_OPTIONS:,}, or use choose.int for a range."
+            )
+        decision, by_label = Categorical.among(name, listed)
+        return by_label[repr(self._decide(decision))]
+
+    def int(self, name: str, low: builtins.int, high: builtins.int) -> builtins.int:
+        """A whole number from `low` to `high`, both included."""
+        if not (isinstance(low, numbers.Integral) and isinstance(high, numbers.Integral) and low <= high):
+            raise UsageError(f"choose.int({name!r}) needs whole numbers low <= high, not {low!r}, {high!r}.")
+        return self._decide(Integer(name, builtins.int(low), builtins.int(high)))
+
+    def float(
+        self, name: str, low: builtins.float, high: builtins.float, log: bool = False
+    ) -> builtins.float:
+        """A number from `low` to `high`, log-uniform if `log`."""
+        finite = all(isinstance(end, numbers.Real) and math.isfinite(end) for end in (low, high))
+        if not finite or low > high:
+            raise UsageError(f"choose.float({name!r}) needs finite low <= high, not {low!r}, {high!r}.")
+        if log and low <= 0:
+            raise UsageError(f"choose.float({name!r}, log=True) needs low above 0, not {low!r}.")
+        return self._decide(Continuous(name, builtins.float(low), builtins.float(high), bool(log)))
+
+    def layer(self, name: str, factories: Mapping[Any, Callable[[], nn.Module]]) -> nn.Module:
+        """The module made by one of `factories`. The others are not built."""
+        if not isinstance(factories, Mapping) or not all(map(callable, factories.values())):
+            raise UsageError(
+                f"choose.layer({name!r}) takes a dict of factories, such as "
+                "{'relu': nn.ReLU, 'wide': lambda: nn.Linear(8, 64)}."
+            )
+        factory = factories[self(name, list(factories))]
+        return copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
+
+    def inputs(self, name: str, count: builtins.int, pick: builtins.int = 1) -> nn.Module:
+        """A module that takes a list of `count` tensors and returns the sum of `pick` of them."""
+        count, pick = whole_number("count", count), whole_number("pick", pick)
+        if pick > count:
+            raise UsageError(f"choose.inputs({name!r}) cannot pick {pick} of {count} inputs.")
+        if pick == 1:
+            return SelectInputs(count, (self(name, range(count)),))
+        return SelectInputs(count, self(name, itertools.combinations(range(count), pick)))
+
+    def _decide(self, decision: Decision) -> Any:
+        if not isinstance(decision.name, str):
+            raise UsageError(f"A choice's name comes first and must be a string, not {decision.name!r}.")
+        if decision.name not in self._asked:
+            self._asked[decision.name] = decision, decision.accept(self._answer(decision))
+        earlier, value = self._asked[decision.name]
+        check_same(earlier, decision)
+        return value
+
+
+class FixedAnswers:
+    """Answers from a dict. Values that are never asked for are ignored."""
+
+    def __init__(self, choices: Mapping[str, Any]) -> None:
+        self.choices = choices
+
+    def __call__(self, decision: Decision) -> Any:
+        if decision.name in self.choices:
+            return self.choices[decision.name]
+        if decision.values is not None and len(decision.values[:2]) == 1:
+            return decision.values[0]
+        raise UsageError(
+            f"Choice {decision.name!r} ({decision}) has no value among the given choices "
+            f"{dict(self.choices)}.{suggest(decision.name, map(str, self.choices))}"
+        )
+
+
+class SelectInputs(nn.Module):
+    """The sum of the `picked` tensors in a list of `count`."""
+
+    def __init__(self, count: int, picked: tuple[int, ...]) -> None:
+        super().__init__()
+        self.count, self.picked = count, picked
+
+    def forward(self, tensors: Sequence[Tensor]) -> Tensor:
+        if isinstance(tensors, Tensor) or len(tensors) != self.count:
+            raise UsageError(f"This choose.inputs module takes a list of {self.count} tensors.")
+        first, *others = (tensors[index] for index in self.picked)
+        return sum(others, first)
+
+    def extra_repr(self) -> str:
+        return f"count={self.count}, picked={self.picked}"

@@ -1,0 +1,1 @@
+"""The search loop, its budget, its store and its workers."""

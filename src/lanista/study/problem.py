@@ -1,0 +1,97 @@
+"""What a search is asked to do, and the messages between its ledger and whoever trains its trials."""
+
+import dataclasses
+import pickle
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lanista.errors import LanistaError, UsageError
+from lanista.fusion.backends import Backends
+from lanista.space.build import Builder
+from lanista.space.decisions import Choices
+from lanista.study.goal import Goal
+from lanista.study.trial import State
+from lanista.training.task import Task
+
+Objective = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a worker needs."""
+
+    space: Builder
+    task: Task | Objective
+    goal: Goal
+    seed: int
+    keep_epoch: str
+    backends: Backends
+
+
+@dataclass
+class Ticket:
+    """A trial to train."""
+
+    number: int
+    choices: Choices
+    checkpoint: bytes | None = None
+    rehearsed: bool = False
+    """Whether the process that runs the search has rehearsed its build."""
+
+
+@dataclass
+class Failure:
+    text: str
+    error: BaseException
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        text = "".join(traceback.format_exception(error))
+        traceback.clear_frames(error.__traceback__)  # they hold the model and its activations
+        return Failure(text, error)
+
+    @property
+    def is_fatal(self) -> bool:
+        return isinstance(self.error, UsageError)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """From a worker, an error travels as itself only if its class is sure to exist on arrival."""
+        portable = type(self.error).__module__.partition(".")[0] in ("builtins", "torch", "lanista")
+        try:
+            error = pickle.loads(pickle.dumps(self.error)) if portable else LanistaError(repr(self.error))
+        except Exception:
+            error = LanistaError(repr(self.error))
+        error.add_note(f"In a worker process:\n{self.text}")
+        return Failure, (self.text, error)
+
+
+@dataclass
+class Report:
+    """News of a trial. `tensors` are its weights if it is complete, and otherwise a checkpoint."""
+
+    number: int
+    state: State
+    history: list[dict[str, float]] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    fused: bool = False
+    unfused_reason: str | None = None
+    seconds: float = 0.0
+    tensors: bytes | None = None
+    failure: Failure | None = None
+
+    def failed(self, error: Exception) -> "Report":
+        return dataclasses.replace(self, state="failed", failure=Failure.of(error))
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a trainer needs to know of the rest of the search."""
+
+    unfinished: int
+    """Trials that are running or queued."""
+    is_overdue: bool
+    """Whether the timeout has passed."""
+    grace_left: float
+    """Seconds until even a trial that is nearly done must be put aside. Infinite if there is no timeout."""

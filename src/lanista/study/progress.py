@@ -1,0 +1,62 @@
+"""The live display of a search."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from lanista.study.study import Study
+
+
+class Status:
+    """One line: trials done, their rate, the time left and the best score so far."""
+
+    def __init__(self, study: Study, total: int | None, timeout: float | None) -> None:
+        self._study, self._total, self._timeout = study, total, timeout
+        self._started = time.monotonic()
+        self._done_before = self._done()
+
+    def _done(self) -> int:
+        return sum(trial.state in ("complete", "failed") for trial in self._study.trials)
+
+    def __rich__(self) -> RenderableType:
+        done, elapsed = self._done(), time.monotonic() - self._started
+        rate = (done - self._done_before) / max(elapsed, 1e-9)
+        parts = [f"{done}/{self._total} trials" if self._total else f"{done} trials"]
+        if failed := sum(trial.state == "failed" for trial in self._study.trials):
+            parts.append(f"{failed} failed")
+        if rate:
+            parts.append(f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each")
+        estimates = [self._timeout - elapsed] if self._timeout else []
+        estimates += [(self._total - done) / rate] if self._total and rate else []
+        if estimates and self._study.stop_reason is None:
+            parts.append(f"{_duration(max(0.0, min(estimates)))} left")
+        for best in self._study.ranked[:1]:
+            parts.append(
+                "best " + ", ".join(f"{name} {best.metrics[name]:.4g}" for name in self._study.goal.names)
+            )
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(self._total, done, width=16), Text(" | ".join(parts)))
+        return line
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+@contextlib.contextmanager
+def shown(status: Status, wanted: bool | None) -> Iterator[None]:
+    """By default, only on a terminal or in a notebook."""
+    console = Console(stderr=True)
+    if wanted or (wanted is None and (console.is_terminal or console.is_jupyter)):
+        with Live(status, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()):
+            yield
+    else:
+        yield

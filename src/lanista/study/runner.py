@@ -1,0 +1,124 @@
+"""Training trials in one process: the search's own, or a worker."""
+
+import collections
+import math
+from typing import Protocol
+
+import torch
+
+from lanista.runtime.threads import Interleaver, KernelThreads
+from lanista.space.build import build
+from lanista.space.choose import Choose
+from lanista.study.objective import run_objective
+from lanista.study.problem import Outlook, Problem, Report, Ticket
+from lanista.study.trainee import Trainee
+from lanista.training.feed import Feed
+from lanista.training.learner import Work
+from lanista.training.loop import fit
+from lanista.training.task import Task
+
+LARGEST_COHORT = 64
+COHORT_WEIGHT_BYTES = 256 * 2**20
+
+
+class Office(Protocol):
+    """Where a runner gets its trials, and reports on them."""
+
+    def claim(self) -> Ticket | None: ...
+
+    def report(self, report: Report) -> Outlook: ...
+
+    def outlook(self) -> Outlook: ...
+
+
+class Runner:
+    """Trains cohorts in turn on this thread, and has several in hand so that the kernel threads stay busy.
+
+    Data in memory costs nothing to read, so there each trial is a cohort of its own and finishes early.
+    Data that must be loaded is read once for a cohort of many.
+    """
+
+    def __init__(
+        self, problem: Problem, feed: Feed | None, office: Office, threads: KernelThreads, cores: int
+    ):
+        self.cohorts = Interleaver()
+        self.is_unfused = not isinstance(problem.task, Task)
+        """Whether the latest trial runs in Python, and so uses one core however many there are."""
+        self.cores_per_trial: int | None = 1 if problem.backends.deterministic else None
+        self._problem, self._feed, self._office, self._threads, self._cores = (
+            problem,
+            feed,
+            office,
+            threads,
+            cores,
+        )
+        self._latest: list[Trainee] = []
+        self._has_fused = False
+        self._cohorts_started = 0
+
+    def advance(self, kernel_threads: int) -> bool:
+        """Do a little work. Returns False if there was none to do."""
+        feed = self._feed
+        most = kernel_threads + 1 if feed is not None and feed.in_memory else 1
+        if self.cohorts.is_blocked and len(self.cohorts) < most and (ticket := self._office.claim()):
+            outlook = self._share_cores(self._office.outlook())
+            if feed is None:
+                run_objective(self._problem.task, self._problem, ticket, self._office.report)  # type: ignore[arg-type]
+            else:
+                self.cohorts.add(
+                    self._train(ticket, 1 if feed.in_memory else self._cohort_size(outlook), feed)
+                )
+            return True
+        if not self.cohorts:
+            return False
+        self.cohorts.advance(patience=0.1)
+        if self._latest and self._latest[0].learner.steps > 1:
+            self.is_unfused = not self._latest[0].learner.fused
+            self._has_fused |= not self.is_unfused
+        return True
+
+    def _cohort_size(self, outlook: Outlook) -> int:
+        # Until kernels are known to fill the cores, leave workers their share.
+        size = LARGEST_COHORT if self._has_fused else math.ceil(outlook.unfinished / self._cores)
+        if outlook.grace_left < math.inf:
+            size = min(size, 2 ** min(self._cohorts_started, 6))  # so that some finish before the timeout
+        self._cohorts_started += 1
+        return min(size, LARGEST_COHORT)
+
+    def _train(self, first: Ticket, size: int, feed: Feed) -> Work:
+        by_batch_size: dict[int, list[Trainee]] = collections.defaultdict(list)
+        ticket: Ticket | None = first
+        weight_bytes = 0
+        while ticket is not None:
+            if trainee := self._enrol(ticket, feed.task):
+                by_batch_size[feed.batching_of(trainee.learner.batch_size)].append(trainee)
+                weight_bytes += trainee.learner.weight_bytes
+            size -= 1
+            ticket = self._office.claim() if size > 0 and weight_bytes < COHORT_WEIGHT_BYTES else None
+        while by_batch_size:
+            _, cohort = by_batch_size.popitem()
+            self._latest = cohort
+            yield from fit(cohort, feed)
+        self._latest = []
+
+    def _enrol(self, ticket: Ticket, task: Task) -> Trainee | None:
+        problem = self._problem
+        try:
+            model = build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)
+            learner = problem.backends.learner(
+                model, task, Choose.fixed(ticket.choices), problem.seed, self._threads
+            )
+            return Trainee(problem, ticket, learner, self._report)
+        except Exception as error:
+            self._office.report(Report(ticket.number, "failed").failed(error))
+            return None
+
+    def _report(self, report: Report) -> Outlook:
+        return self._share_cores(self._office.report(report))
+
+    def _share_cores(self, outlook: Outlook) -> Outlook:
+        """PyTorch gets more threads only when there are fewer trials left than cores."""
+        threads = self.cores_per_trial or max(1, self._cores // max(1, outlook.unfinished))
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        return outlook

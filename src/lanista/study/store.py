@@ -1,0 +1,146 @@
+"""A study on disk: an SQLite database of JSON, and a safetensors file for each kept model or checkpoint.
+
+A file is written before the row that names it and removed after, so a kill at any moment leaves at worst
+a file too many.
+"""
+
+import contextlib
+import dataclasses
+import json
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lanista.errors import LanistaError, UsageError
+from lanista.space.decisions import Categorical, Continuous, Decision, Integer
+from lanista.study.trial import Trial
+
+FORMAT_VERSION = 1
+DATABASE = "study.sqlite"
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+    CREATE TABLE decisions (name TEXT PRIMARY KEY, kind TEXT NOT NULL, json TEXT NOT NULL);
+    CREATE TABLE trials (number INTEGER PRIMARY KEY, json TEXT NOT NULL);
+    PRAGMA user_version = {FORMAT_VERSION};
+    COMMIT;
+"""
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Categorical, Integer, Continuous)}
+
+
+def weights_file(folder: Path, number: int) -> Path:
+    return folder / f"weights-{number}.safetensors"
+
+
+def checkpoint_file(folder: Path, number: int) -> Path:
+    return folder / f"checkpoint-{number}.safetensors"
+
+
+@dataclasses.dataclass
+class Contents:
+    facts: dict[str, Any]
+    decisions: dict[str, Decision]
+    trials: list[Trial]
+
+
+def read(folder: Path) -> Contents | None:
+    """The study in `folder` as of one moment, or None if it holds none yet."""
+    if not (folder / DATABASE).is_file():
+        return None
+    try:
+        with contextlib.closing(
+            sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)
+        ) as database:
+            database.execute("BEGIN")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise UsageError(
+                    f"The study in {folder} has format version {version}, and this Lanista reads up to "
+                    f"{FORMAT_VERSION}. Upgrade Lanista."
+                )
+            if not version:
+                return None
+            facts = {name: json.loads(text) for name, text in database.execute("SELECT * FROM facts")}
+            decisions = {
+                name: _KINDS[kind](*_decode(json.loads(text)))
+                for name, kind, text in database.execute("SELECT * FROM decisions")
+            }
+            rows = [
+                json.loads(text) for (text,) in database.execute("SELECT json FROM trials ORDER BY number")
+            ]
+            trials = [Trial(**row | {"choices": _decode(row["choices"])}) for row in rows]
+    except (sqlite3.DatabaseError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise LanistaError(f"{folder / DATABASE} cannot be read as a study: {error}") from None
+    return Contents(facts, decisions, trials) if facts else None
+
+
+class Store:
+    """Writes a study. Its user holds the folder's lock, and calls it from one thread at a time."""
+
+    def __init__(self, folder: Path, afresh: bool) -> None:
+        self.folder = folder
+        if afresh:
+            for suffix in ("", "-wal", "-shm"):
+                (folder / (DATABASE + suffix)).unlink(missing_ok=True)
+        self._database = sqlite3.connect(folder / DATABASE, timeout=30, check_same_thread=False)
+        if afresh:
+            self._database.executescript("PRAGMA synchronous = OFF;" + _SCHEMA)
+        self._database.execute("PRAGMA journal_mode = WAL")
+        self._database.execute("PRAGMA synchronous = NORMAL")
+        self._saved_decisions: set[str] = set()
+
+    def set_facts(self, **facts: Any) -> None:
+        with self._database as database:
+            rows = [(name, json.dumps(fact)) for name, fact in facts.items()]
+            database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
+
+    def save(self, trials: Iterable[Trial], decisions: Iterable[Decision] = ()) -> None:
+        with self._database as database:
+            for decision in decisions:
+                if decision.name not in self._saved_decisions:
+                    text = json.dumps(_encode(dataclasses.astuple(decision)))
+                    database.execute(
+                        "REPLACE INTO decisions VALUES (?, ?, ?)",
+                        (decision.name, type(decision).__name__, text),
+                    )
+                    self._saved_decisions.add(decision.name)
+            for trial in trials:
+                text = json.dumps(trial.as_dict() | {"choices": _encode(trial.choices)})
+                database.execute("REPLACE INTO trials VALUES (?, ?)", (trial.number, text))
+
+    def remove_unused_files(self, trials: list[Trial]) -> None:
+        used = {weights_file(self.folder, trial.number) for trial in trials if trial.has_weights}
+        used |= {checkpoint_file(self.folder, trial.number) for trial in trials if trial.state == "paused"}
+        for file in self._tensor_files():
+            if file not in used:
+                file.unlink()
+
+    def _tensor_files(self) -> Iterator[Path]:
+        pattern = re.compile(r"(weights|checkpoint)-\d+\.safetensors")
+        return (file for file in self.folder.iterdir() if pattern.fullmatch(file.name))
+
+    def close(self) -> None:
+        # Back to a single file, which opens from a read-only disk. A reader at work prevents that, harmlessly.
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._database.execute("PRAGMA busy_timeout = 100")
+            self._database.execute("PRAGMA journal_mode = DELETE")
+        self._database.close()
+
+
+def _encode(value: Any) -> Any:
+    """JSON that keeps tuples apart from lists."""
+    if isinstance(value, dict):
+        return {"dict": {key: _encode(item) for key, item in value.items()}}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_encode, value))}
+    return list(map(_encode, value)) if isinstance(value, list) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        if "tuple" in value:
+            return tuple(map(_decode, value["tuple"]))
+        return {key: _decode(item) for key, item in value["dict"].items()}
+    return list(map(_decode, value)) if isinstance(value, list) else value

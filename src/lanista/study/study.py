@@ -1,0 +1,103 @@
+"""`Study`: the result of a search, live or loaded from its folder."""
+
+import collections
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lanista.errors import LanistaError, UsageError
+from lanista.study import store
+from lanista.study.folder import PathLike, absolute
+from lanista.study.goal import Goal
+from lanista.study.trial import Trial
+
+
+class Study:
+    """See docs/studies.md."""
+
+    def __init__(self, path: Path, goal: Goal, seed: int, space: Callable[..., Any] | None) -> None:
+        self.path, self.goal, self.seed = path, goal, seed
+        self.trials: list[Trial] = []
+        self.stop_reason: str | None = None
+        self.notes: list[str] = []
+        self._space = space
+
+    @property
+    def ranked(self) -> list[Trial]:
+        """The complete trials, best first."""
+        return self.goal.ranked(self.trials)
+
+    @property
+    def best(self) -> Trial:
+        ranked = self.ranked
+        if not ranked:
+            raise LanistaError(f"No trial is complete yet ({self.summary}). Run the search again to go on.")
+        return ranked[0]
+
+    @property
+    def pareto(self) -> list[Trial]:
+        return self.goal.pareto(self.trials)
+
+    @property
+    def summary(self) -> str:
+        states = collections.Counter(trial.state for trial in self.trials)
+        return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "no trials"
+
+    def stop(self) -> None:
+        """From a callback: start no more trials."""
+        self.stop_reason = self.stop_reason or "a callback stopped it"
+
+    def add(self, trial: Trial) -> None:
+        trial._restore = self._restore
+        self.trials.append(trial)
+
+    def _restore(self, trial: Trial) -> Any:
+        if self._space is None:
+            raise UsageError("Building a model needs its space: use lanista.load(path, space).")
+        from torch import nn
+
+        from lanista.runtime.seeding import private_generators
+        from lanista.space.build import build
+        from lanista.training import saving
+
+        with private_generators():
+            model = build(self._space, trial.choices, self.seed)
+        if not isinstance(model, nn.Module):
+            return model
+        file = store.weights_file(self.path, trial.number)
+        if not (trial.has_weights and file.is_file()):
+            raise LanistaError(
+                f"The weights of trial {trial.number} were not kept, or {file} was removed. A search keeps the "
+                "best few: pass keep='all' to keep every one."
+            )
+        saving.load_model_state(model.cpu(), saving.unpack(file.read_bytes()))
+        saving.CHOICES[model] = trial.choices
+        return model.eval()
+
+    def __repr__(self) -> str:
+        ranked = self.ranked
+        return f"Study({str(self.path)!r}, {self.summary}{f', best {ranked[0].metrics}' if ranked else ''})"
+
+
+def load(path: PathLike, space: Callable[..., Any] | None = None) -> Study:
+    """Open a study without running it or any code from it. `Trial.model()` needs the `space`."""
+    folder = absolute(path)
+    folder = folder.parent if folder.name == store.DATABASE else folder
+    contents = store.read(folder)
+    if contents is None:
+        raise UsageError(f"There is no study in {folder}. Give the folder that was passed to search as path.")
+    facts = contents.facts
+    study = Study(folder, Goal.of(facts["maximize"], facts["minimize"]), facts["seed"], space)
+    study.stop_reason, study.notes = facts["stop_reason"], facts["notes"]
+    for trial in contents.trials:
+        study.add(trial)
+    if space is not None:
+        from lanista.study.fingerprint import Fingerprint
+
+        changes = Fingerprint({"space builder": space}).changes(facts["fingerprint"], facts["drifting"])
+        if edits := [name for name in changes if name.startswith("space")]:
+            warnings.warn(
+                f"This is not quite the space that was searched: {', '.join(edits)} changed.", stacklevel=2
+            )
+    return study

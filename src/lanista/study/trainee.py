@@ -1,0 +1,85 @@
+"""One trial as a member of a cohort: its checkpoints, its kept epoch, and its reports."""
+
+import math
+import time
+from collections.abc import Callable
+
+from lanista.errors import TrialError
+from lanista.study.problem import Outlook, Problem, Report, Ticket
+from lanista.study.trial import State
+from lanista.training import saving
+from lanista.training.learner import Learner
+
+
+class Trainee:
+    def __init__(
+        self, problem: Problem, ticket: Ticket, learner: Learner, report: Callable[[Report], Outlook]
+    ):
+        self.learner = learner
+        self._problem, self._number, self._report = problem, ticket.number, report
+        self._checkpoints = saving.Checkpointer()
+        self._best_weights: bytes | None = None
+        self._best_metrics: dict[str, float] = {}
+        self._started, self._earlier_seconds = time.monotonic(), 0.0
+        if ticket.checkpoint is not None:
+            state = saving.unpack(ticket.checkpoint)
+            saving.load_learner_state(learner, state)
+            self._best_weights, self._best_metrics = state["best_weights"], state["best_metrics"]
+            self._earlier_seconds = state["seconds"]
+        self._earlier_epochs = len(learner.history)
+
+    def epoch_ended(self) -> bool:
+        learner, goal = self.learner, self._problem.goal
+        metrics = {name: learner.history[-1][name] for name in learner.task.metric_names}
+        undefined = [name for name in goal.names if math.isnan(metrics[name])]
+        if self._problem.keep_epoch == "best" or learner.finished:
+            if not undefined and (
+                not self._best_metrics or goal.costs(metrics) < goal.costs(self._best_metrics)
+            ):
+                self._best_weights, self._best_metrics = (
+                    saving.pack(saving.model_state(learner.model)),
+                    metrics,
+                )
+        if learner.finished:
+            if not self._best_metrics:
+                raise TrialError(f"The metric {undefined[0]!r} is nan, so the trial cannot be ranked.")
+            self._report(self._news("complete", self._best_weights))
+            return False
+        outlook = self._report(self._news("running", self._checkpoints.take_if_due(self._state)))
+        epoch_seconds = (time.monotonic() - self._started) / (len(learner.history) - self._earlier_epochs)
+        if (
+            outlook.is_overdue
+            and epoch_seconds * (learner.task.epochs - len(learner.history)) > outlook.grace_left
+        ):
+            self._report(self._news("paused", saving.pack(self._state())))
+            return False
+        return True
+
+    def failed(self, error: Exception) -> None:
+        self._report(self._news("failed", None).failed(error))
+
+    @property
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self._started
+
+    def _state(self) -> dict[str, object]:
+        own = {
+            "best_weights": self._best_weights,
+            "best_metrics": self._best_metrics,
+            "seconds": self._seconds,
+        }
+        return saving.learner_state(self.learner) | own
+
+    def _news(self, state: State, tensors: bytes | None) -> Report:
+        learner = self.learner
+        metrics = self._best_metrics if state == "complete" else {}
+        return Report(
+            self._number,
+            state,
+            list(learner.history),
+            metrics,
+            learner.fused,
+            learner.reason,
+            self._seconds,
+            tensors,
+        )

@@ -1,0 +1,36 @@
+"""`Trial`: one candidate and what became of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lanista.errors import LanistaError
+
+State = Literal["pending", "running", "paused", "complete", "failed"]
+
+
+@dataclass(eq=False)
+class Trial:
+    """See docs/studies.md for the meaning of each field."""
+
+    number: int
+    choices: dict[str, Any]
+    state: State = "pending"
+    metrics: dict[str, float] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list, repr=False)
+    fused: bool = False
+    unfused_reason: str | None = field(default=None, repr=False)
+    error: str | None = field(default=None, repr=False)
+    seconds: float = field(default=0.0, repr=False)
+    has_weights: bool = field(default=False, repr=False)
+    _restore: Callable[["Trial"], Any] | None = field(default=None, repr=False)
+
+    def model(self) -> Any:
+        """The trained candidate, newly built: a plain module on the CPU, in evaluation mode."""
+        if self.state != "complete" or self._restore is None:
+            cause = f"\n{self.error}" if self.error else ""
+            raise LanistaError(f"Trial {self.number} is {self.state}, so it has no trained model.{cause}")
+        return self._restore(self)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}

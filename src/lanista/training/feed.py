@@ -1,0 +1,204 @@
+"""The data feed. The batches of an epoch depend only on the seed, the epoch and the batch size."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader, default_collate
+
+from lanista.errors import UsageError
+from lanista.runtime.seeding import derive, seed_everything
+from lanista.training.batches import Chunk, LooseChunk, Table, TableChunk, as_batch, is_tabular
+from lanista.training.sources import Batches, Examples, as_source
+from lanista.training.task import Task
+
+# A chunk ends at whichever of these comes first.
+CHUNK_STEPS = 1024
+CHUNK_BYTES = 32 * 2**20
+_ORDER_CACHE_ROWS = 2**22
+_SHUFFLING, _LOADING = 1, 2
+
+
+class Reader:
+    """Reads one data set, a pass at a time."""
+
+    def __init__(self, data: Any, name: str, seed: int, shuffle: bool, drop_last: bool = False) -> None:
+        self.source = as_source(data, name)
+        self._name, self._seed, self._shuffle, self._drop_last = name, seed, shuffle, drop_last
+        self._orders: dict[int, Tensor] = {}
+        self._generators = _generators_of(data)
+        self._generator_states = [[generator.get_state() for generator in self._generators]]
+
+    def chunks(self, batch_size: int, number: int = 0) -> Iterator[Chunk]:
+        """Pass `number` through the data."""
+        if isinstance(self.source, Table):
+            return self._table_chunks(self.source, self._rows(len(self.source), batch_size, number))
+        return _stack(self._batches(batch_size, number))
+
+    def epochs(self, batch_size: int, first: int, steps: int | None) -> Iterator[Iterator[Chunk]]:
+        """Epochs from `first` on: one pass each, or the next `steps` batches of one pass after another."""
+        if steps is None:
+            yield from (self.chunks(batch_size, number) for number in itertools.count(first))
+        elif isinstance(self.source, Batches):
+            batches = self._endless(lambda number: self._batches(batch_size, number), first * steps)
+            while True:
+                yield _stack(itertools.islice(batches, steps))
+        else:
+            source = self.source
+            count = len(source) if isinstance(source, Table) else len(source.dataset)
+            lines = self._endless(lambda number: _lines(self._rows(count, batch_size, number)), first * steps)
+            for epoch in itertools.count(first):
+                taken = list(itertools.islice(lines, steps))
+                if isinstance(source, Table):
+                    runs = [torch.stack(list(run)) for _, run in itertools.groupby(taken, len)]
+                    yield self._table_chunks(source, runs)
+                else:
+                    yield _stack(self._seeded(_collated(source, taken), epoch))
+
+    def rewind(self) -> None:
+        """Put the generators of the user's loader back as they were found."""
+        self._set_generators(0)
+
+    @staticmethod
+    def _endless(one_pass: Any, skip: int) -> Iterator[Any]:
+        return itertools.islice(itertools.chain.from_iterable(map(one_pass, itertools.count())), skip, None)
+
+    def _rows(self, count: int, batch_size: int, number: int) -> list[Tensor]:
+        """The row numbers of a pass: a matrix with a line for each full batch, and one for the short batch."""
+        order = self._orders.get(number)
+        if order is None:
+            generator = torch.Generator().manual_seed(derive(self._seed, _SHUFFLING, number))
+            order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
+            if len(self._orders) * count < _ORDER_CACHE_ROWS:
+                self._orders[number] = order
+        full = count - count % batch_size
+        if self._drop_last and not full:
+            raise UsageError(f"drop_last leaves no batch of {batch_size} from the {count} examples.")
+        runs = [order[:full].view(-1, batch_size), order[full:].view(1, -1)]
+        return [run for run in runs[: 1 if self._drop_last else 2] if run.numel()]
+
+    @staticmethod
+    def _table_chunks(table: Table, runs: list[Tensor]) -> Iterator[Chunk]:
+        return (TableChunk(table, rows) for run in runs for rows in run.split(CHUNK_STEPS))
+
+    def _batches(self, batch_size: int, number: int) -> Iterator[Any]:
+        if isinstance(self.source, Examples):
+            lines = _lines(self._rows(len(self.source.dataset), batch_size, number))
+            yield from self._seeded(_collated(self.source, lines), number)
+            return
+        assert isinstance(self.source, Batches)
+        if self._generators:
+            # A loader with its own generator has the order that reading it from the start would give.
+            while len(self._generator_states) <= number:
+                for _ in self._batches(batch_size, len(self._generator_states) - 1):
+                    pass
+            self._set_generators(number)
+        yield from self._seeded(self.source.iterable, number)
+        if len(self._generator_states) == number + 1:
+            self._generator_states.append([generator.get_state() for generator in self._generators])
+
+    def _set_generators(self, number: int) -> None:
+        for generator, state in zip(self._generators, self._generator_states[number], strict=True):
+            generator.set_state(state)
+
+    def _seeded(self, batches: Iterable[Any], number: int) -> Iterator[Any]:
+        """Shuffling and augmentation draw from global generators, which candidates use in between."""
+        seed_everything(derive(self._seed, _LOADING, number))
+        loaded = 0
+        for loaded, batch in enumerate(batches, 1):
+            yield as_batch(batch)
+            seed_everything(derive(self._seed, _LOADING, number, loaded))
+        if not loaded:
+            raise UsageError(f"{self._name} gave no batches. It is empty, or can be read only once.")
+
+
+class Feed:
+    """The training and validation data of a task, shared by all candidates in a process."""
+
+    def __init__(self, task: Task, seed: int) -> None:
+        self.task = task
+        self.train = Reader(task.train, "train", seed, shuffle=True, drop_last=task.drop_last)
+        self.valid = None if task.valid is None else Reader(task.valid, "valid", seed, shuffle=False)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether reading costs nothing, so that candidates gain nothing by reading together."""
+        return all(isinstance(reader.source, Table) for reader in (self.train, self.valid) if reader)
+
+    @functools.cached_property
+    def sample(self) -> Chunk:
+        """A chunk that begins with a training batch."""
+        size = 2 if callable(self.task.batch_size) else self.task.batch_size
+        return next(next(self.train.epochs(size, 0, steps=1)))
+
+    def epochs(self, batch_size: int, first: int) -> Iterator[Iterator[Chunk]]:
+        return self.train.epochs(batch_size, first, self.task.steps_per_epoch)
+
+    def batching_of(self, batch_size: int) -> int:
+        """Equal for the candidates that read the same batches. An iterable makes its own."""
+        return 0 if isinstance(self.train.source, Batches) else batch_size
+
+    def validation(self) -> Iterator[Chunk]:
+        return self.valid.chunks(self.task.evaluation_batch_size) if self.valid else iter(())
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for reader in filter(None, (self.train, self.valid)):
+                reader.rewind()
+
+
+def _generators_of(data: Any) -> list[torch.Generator]:
+    if not isinstance(data, DataLoader):
+        return []
+    owners = (data, data.sampler, getattr(data.batch_sampler, "sampler", None))
+    return [
+        found for owner in owners if isinstance(found := getattr(owner, "generator", None), torch.Generator)
+    ]
+
+
+def _lines(runs: list[Tensor]) -> Iterator[Tensor]:
+    return (run[line] for run in runs for line in range(len(run)))
+
+
+def _collated(examples: Examples, lines: Iterable[Tensor]) -> Iterator[Any]:
+    dataset = examples.dataset
+    for line in lines:
+        if getattr(dataset, "__getitems__", None):
+            yield default_collate(dataset.__getitems__(line.tolist()))
+        else:
+            yield default_collate([dataset[index] for index in line.tolist()])
+
+
+def _stack(batches: Iterable[Any]) -> Iterator[Chunk]:
+    """Join neighbouring batches of one shape into chunks."""
+    run: list[list[Tensor]] = []
+    run_layout: Any = None
+
+    def joined() -> Iterator[Chunk]:
+        if run:
+            table = Table([torch.cat(column) for column in zip(*run, strict=True)], run_layout[0])
+            rows = torch.arange(len(table)).view(len(run), -1)
+            run.clear()
+            yield TableChunk(table, rows)
+
+    for batch in batches:
+        parts, structure = pytree.tree_flatten(batch)
+        if not is_tabular(parts):
+            yield from joined()
+            yield LooseChunk(batch)
+            continue
+        layout = structure, [(part.shape, part.dtype) for part in parts]
+        full = len(run) == CHUNK_STEPS or len(run) * sum(part.nbytes for part in parts) >= CHUNK_BYTES
+        if full or layout != run_layout:
+            yield from joined()
+        run_layout = layout
+        run.append([part.cpu() for part in parts])
+    yield from joined()

@@ -1,0 +1,99 @@
+"""The one training loop. It takes a cohort of learners through the same batches, whatever steps them."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from lanista.training.batches import Chunk, Table
+from lanista.training.feed import Feed
+from lanista.training.learner import Learner, Work
+
+
+class Member(Protocol):
+    """A learner, and whoever follows its progress."""
+
+    learner: Learner
+
+    def epoch_ended(self) -> bool:
+        """Whether it should train on."""
+
+    def failed(self, error: Exception) -> None: ...
+
+
+def fit(members: Sequence[Member], feed: Feed) -> Work:
+    """Train `members`, which have one batch size. An exception in one of them removes it alone."""
+    cohort = _Cohort(members)
+    first = min(len(member.learner.history) for member in members)
+    epochs = feed.epochs(members[0].learner.batch_size, first)
+    for epoch in range(first, feed.task.epochs):
+        cohort.present = [member for member in cohort.remaining if len(member.learner.history) == epoch]
+        cohort.each(lambda member: member.learner.begin_epoch())
+        yield from cohort.read(next(epochs), functools.partial(_train, feed))
+        if feed.valid is not None:
+            cohort.each(lambda member: member.learner.begin_evaluation())
+            yield from cohort.read(feed.validation(), lambda learner, chunk: learner.predict(chunk))
+        cohort.each(cohort.end_epoch)
+        if not cohort.remaining:
+            return
+
+
+def _train(feed: Feed, learner: Learner, chunk: Chunk) -> Work:
+    is_first = not learner.steps
+    for pause in learner.train(chunk):
+        if is_first and feed.valid is not None and isinstance(feed.valid.source, Table):
+            learner.guard.check_labels(feed.valid.source)
+            is_first = False
+        yield pause
+
+
+class _Cohort:
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.remaining = list(members)
+        self.present: list[Member] = []
+
+    def each(self, action: Callable[[Member], None]) -> None:
+        for member in list(self.present):
+            try:
+                action(member)
+            except Exception as error:
+                self._fail(member, error)
+
+    def end_epoch(self, member: Member) -> None:
+        member.learner.end_epoch()
+        if not member.epoch_ended():
+            self._remove(member)
+
+    def read(self, chunks: Iterator[Chunk], start: Callable[[Learner, Chunk], Work]) -> Work:
+        """Take everyone through `chunks`. The next chunk loads while kernels work on the last."""
+        chunk = next(chunks, None)
+        while chunk is not None and self.remaining:
+            running = [(member, start(member.learner, chunk)) for member in self.present]
+            waiting = yield from self._advance(running)
+            chunk = next(chunks, None)
+            while waiting:
+                member, work, future = waiting.pop(0)
+                yield future
+                waiting += yield from self._advance([(member, work)])
+
+    def _advance(self, running: list[tuple[Member, Work]]) -> Any:
+        """Run each piece of work until it ends or has to wait. Returns those that wait."""
+        waiting: list[tuple[Member, Work, Future[Any]]] = []
+        for member, work in running:
+            try:
+                for pause in work:
+                    if pause is not None:
+                        waiting.append((member, work, pause))
+                        break
+                    yield None
+            except Exception as error:
+                self._fail(member, error)
+        return waiting
+
+    def _fail(self, member: Member, error: Exception) -> None:
+        self._remove(member)
+        member.failed(error)
+
+    def _remove(self, member: Member) -> None:
+        self.remaining.remove(member)
+        self.present.remove(member)
