@@ -38,9 +38,7 @@ def run_side(options):
     candidates = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        accuracies = SIDES[options.side](
-            workload, candidates, Path(folder), options.device, options.processes
-        )
+        accuracies = SIDES[options.side](workload, candidates, Path(folder), options.device, options.processes)
         print(json.dumps({"seconds": time.perf_counter() - start, "accuracies": accuracies}))
 
 
@@ -62,9 +60,7 @@ def measure(side, name, candidates, options, environment=None):
     while child.poll() is None:
         with contextlib.suppress(psutil.Error):
             # Proportional set sizes, so that a page shared by several processes counts once.
-            peak = max(
-                peak, sum(process.memory_full_info().pss for process in (child, *child.children(True)))
-            )
+            peak = max(peak, sum(process.memory_full_info().pss for process in (child, *child.children(True))))
         time.sleep(0.25)
     if child.returncode:
         sys.exit(f"{side} failed")
@@ -119,18 +115,12 @@ def compare(name, options):
         seconds = statistics.median(one[side]["seconds"] for one in rounds)
         ratio = statistics.median(one[side]["seconds"] / one["lanista"]["seconds"] for one in rounds)
         megabytes, scores = max(one[side]["megabytes"] for one in rounds), rounds[-1][side]["accuracies"]
-        print(
-            f"{side:8}{seconds:9.2f}{ratio:8.1f}{megabytes:9.0f}{statistics.mean(scores):15.4f}{max(scores):8.4f}"
-        )
+        print(f"{side:8}{seconds:9.2f}{ratio:8.1f}{megabytes:9.0f}{statistics.mean(scores):15.4f}{max(scores):8.4f}")
     print(f"lanista with no kernel cache: {cold['seconds']:.2f} s")
     if options.device == "cpu":
-        rate = search_flops(workload, candidates) / statistics.median(
-            one["lanista"]["seconds"] for one in rounds
-        )
+        rate = search_flops(workload, candidates) / statistics.median(one["lanista"]["seconds"] for one in rounds)
         peak = peak_flops()
-        print(
-            f"lanista's matrix products: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}"
-        )
+        print(f"lanista's matrix products: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}")
 
 
 def main():
@@ -146,9 +136,7 @@ def main():
     options = parser.parse_args()
     if options.side:
         return run_side(options)
-    print(
-        f"{CORES} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.device}"
-    )
+    print(f"{CORES} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.device}")
     for name in options.workloads:
         compare(name, options)
 

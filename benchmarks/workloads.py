@@ -58,9 +58,7 @@ def small_mlp(data: Path):
             size = width
         return nn.Sequential(*layers, nn.Linear(size, 26))
 
-    return Workload(
-        network, *split((standardised(frame, 16_000), labels), 16_000), 64, candidates=48, epochs=12
-    )
+    return Workload(network, *split((standardised(frame, 16_000), labels), 16_000), 64, candidates=56, epochs=12)
 
 
 class TabularNet(nn.Module):
@@ -91,15 +89,13 @@ def wide_mlp(data: Path):
     frame = pd.read_csv(data / "adult.csv.xz", skipinitialspace=True)
     labels = codes(frame.pop("income"))
     numbers = standardised(frame.select_dtypes("number"), 26_000)
-    categories = torch.stack(
-        [codes(column) for _, column in frame.select_dtypes(exclude="number").items()], dim=1
-    )
+    categories = torch.stack([codes(column) for _, column in frame.select_dtypes(exclude="number").items()], dim=1)
     counts = (categories.max(0).values + 1).tolist()
 
     def network(choose):
         return TabularNet(choose, counts, numbers.shape[1])
 
-    return Workload(network, *split((numbers, categories, labels), 26_000), 256, candidates=32, epochs=8)
+    return Workload(network, *split((numbers, categories, labels), 26_000), 256, candidates=32, epochs=6)
 
 
 WORKLOADS = {"small-mlp": small_mlp, "wide-mlp": wide_mlp}

@@ -50,7 +50,11 @@ def __getattr__(name: str) -> Any:
         return import_module("lanista.strategies")
     if name not in _HOMES:
         raise AttributeError(f"module 'lanista' has no attribute {name!r}")
-    return getattr(import_module(f"lanista.{_HOMES[name]}"), name)
+    from lanista.runtime.startup import importing
+
+    with importing():
+        globals()[name] = getattr(import_module(f"lanista.{_HOMES[name]}"), name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

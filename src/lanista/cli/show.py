@@ -40,9 +40,7 @@ def print_study(study: Study, top: int) -> None:
         console.print(_text(line), soft_wrap=True)
 
     say(f"{study.path}: {study.goal}")
-    ending = (
-        f"It ended because {study.stop_reason}." if study.stop_reason else "It is running, or was killed."
-    )
+    ending = f"It ended because {study.stop_reason}." if study.stop_reason else "It is running, or was killed."
     say(f"Trials: {study.summary}. {ending}")
     if study.ranked:
         console.print(_leaderboard(study, top))
@@ -55,9 +53,7 @@ def print_study(study: Study, top: int) -> None:
         say(note)
     for best in study.ranked[:1]:
         if best.has_weights:
-            say(
-                f"The winner is trial {best.number}. Its weights are in {weights_file(study.path, best.number)}"
-            )
+            say(f"The winner is trial {best.number}. Its weights are in {weights_file(study.path, best.number)}")
 
 
 def _leaderboard(study: Study, top: int) -> Table:

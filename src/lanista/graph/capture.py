@@ -18,7 +18,33 @@ from torch.overrides import TorchFunctionMode
 
 # Calls that tell only what a capture is keyed by.
 _METADATA = frozenset(
-    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "is_contiguous", "stride", "element_size", "hash", "set_grad_enabled", "get_device"]
+    [
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "ndimension",
+        "numel",
+        "nelement",
+        "len",
+        "dtype",
+        "device",
+        "layout",
+        "requires_grad",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "is_floating_point",
+        "is_complex",
+        "is_contiguous",
+        "stride",
+        "element_size",
+        "hash",
+        "set_grad_enabled",
+        "get_device",
+    ]
 )
 # Calls whose result is the same on every batch: those given no data, and those that use only its shape.
 _FACTORIES = frozenset(["arange", "linspace", "zeros", "ones", "full", "eye", "tensor", "as_tensor", "scalar_tensor"])

@@ -23,7 +23,9 @@ from torch import Tensor, nn
 from lanista.graph.bytecode import is_library_file, is_library_module, summarise
 
 _PLAIN = {type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size}
+_TABLES = {dict, collections.OrderedDict, set}
 _KNOWN_BY_REPR = (float, complex, int, str, np.generic, enum.Enum, pathlib.PurePath, slice)
+_ARRAYS = (Tensor, np.ndarray)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _OPEN_LIBRARY_TYPES = (nn.Module, torch.utils.data.Dataset, types.SimpleNamespace, argparse.Namespace)
 _OPEN_LIBRARY_MODULES = ("torch.utils.data.sampler", "torchvision.transforms", "transformers.models")
@@ -48,10 +50,10 @@ class Reachable(ABC):
     def describe(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
+        if isinstance(value, _ARRAYS):
+            return self._array(value)
         if isinstance(value, _KNOWN_BY_REPR):
             return repr(value)
-        if isinstance(value, Tensor | np.ndarray):
-            return self._array(value)
         if self._depth > _DEEPEST or (id(value) in self._visited and type(value) is not tuple):
             return getattr(value, "__qualname__", "seen") if callable(value) else "seen"
         self._visited[id(value)] = value
@@ -62,6 +64,8 @@ class Reachable(ABC):
 
     def _compound(self, value: Any) -> Any:
         describe = self.describe
+        if isinstance(value, nn.Module):
+            return self._instance(value)
         if isinstance(value, dict):
             return [(describe(key), describe(item)) for key, item in list(value.items())]
         if isinstance(value, list | tuple | collections.deque):
@@ -95,9 +99,7 @@ class Reachable(ABC):
         if is_library_file(code.co_filename):
             return function.__qualname__, self.describe(function.__dict__.get("__wrapped__"))
         summary = summarise(code)
-        scope = {
-            name: function.__globals__[name] for name in summary.global_names if name in function.__globals__
-        }
+        scope = {name: function.__globals__[name] for name in summary.global_names if name in function.__globals__}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():
                 scope[name] = cell.cell_contents
@@ -123,12 +125,8 @@ class Reachable(ABC):
     def _class(self, cls: type) -> Any:
         if not is_library_module(cls.__module__):
             for name, member in list(vars(cls).items()):
-                is_method = (
-                    isinstance(member, types.FunctionType) and member.__code__.co_filename != "<string>"
-                )
-                if (is_method and "annotate" not in name) or not (
-                    name.startswith("__") or name in _CLASS_BOOKKEEPING
-                ):
+                is_method = isinstance(member, types.FunctionType) and member.__code__.co_filename != "<string>"
+                if (is_method and "annotate" not in name) or not (name.startswith("__") or name in _CLASS_BOOKKEEPING):
                     self._variable(f"{cls.__name__}.{name}", member)
             return cls.__name__, self.describe(cls.__bases__)
         return cls.__qualname__
@@ -144,9 +142,9 @@ class Reachable(ABC):
         if isinstance(value, _OPEN_LIBRARY_TYPES) or cls.__module__.startswith(_OPEN_LIBRARY_MODULES):
             # Most attributes of a module are empty tables of hooks.
             return cls.__name__, [
-                (name, self.describe(attribute))
+                (name, attribute if type(attribute) in _PLAIN else self.describe(attribute))
                 for name, attribute in attributes.items()
-                if not isinstance(attribute, dict | set) or attribute
+                if type(attribute) not in _TABLES or attribute
             ]
         if cls.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             return self._array(value.to_numpy())

@@ -57,9 +57,7 @@ class Worker:
     def __init__(self, main: Callable[..., None], *args: Any) -> None:
         context = get_context("loky")
         self._connection, theirs = context.Pipe()
-        start_method = (
-            multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        )
+        start_method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         self._process = context.Process(
             target=_run, args=(theirs, os.getpid(), start_method, main, args), env=_ONE_THREAD
         )
@@ -105,9 +103,7 @@ class _Parent:
         return call
 
 
-def _run(
-    connection: Connection, parent: int, start_method: str, main: Callable[..., None], args: Any
-) -> None:
+def _run(connection: Connection, parent: int, start_method: str, main: Callable[..., None], args: Any) -> None:
     def watch_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)

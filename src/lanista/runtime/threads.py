@@ -14,13 +14,18 @@ Job = Callable[[np.ndarray], None]
 
 class KernelThreads:
     def __init__(self, count: int) -> None:
-        self.count = count
+        self.latest_job_seconds = 0.0
         self._stop = np.zeros(1, np.int64)
         # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
         self._pool = ThreadPoolExecutor(count, "lanista-kernels", torch.set_flush_denormal, (True,))
 
     def submit(self, job: Job) -> "Future[None]":
-        return self._pool.submit(job, self._stop)
+        return self._pool.submit(self._timed, job)
+
+    def _timed(self, job: Job) -> None:
+        start = time.monotonic()
+        job(self._stop)
+        self.latest_job_seconds = time.monotonic() - start
 
     def run_here(self, job: Job) -> None:
         job(self._stop)

@@ -54,9 +54,7 @@ class Choose:
             raise UsageError(f"choose.int({name!r}) needs whole numbers low <= high, not {low!r}, {high!r}.")
         return self._decide(Integer(name, builtins.int(low), builtins.int(high)))
 
-    def float(
-        self, name: str, low: builtins.float, high: builtins.float, log: bool = False
-    ) -> builtins.float:
+    def float(self, name: str, low: builtins.float, high: builtins.float, log: bool = False) -> builtins.float:
         """A number from `low` to `high`, log-uniform if `log`."""
         finite = all(isinstance(end, numbers.Real) and math.isfinite(end) for end in (low, high))
         if not finite or low > high:

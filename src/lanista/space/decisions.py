@@ -121,9 +121,9 @@ class Continuous:
 
 def _within(decision: Integer | Continuous, value: Any, whole: bool) -> Any:
     number: Any = value
-    if isinstance(value, numbers.Real) and decision.low <= number <= decision.high:
-        if not whole or number == int(number):
-            return value
+    in_range = isinstance(value, numbers.Real) and decision.low <= number <= decision.high
+    if in_range and not (whole and number % 1):
+        return value
     raise UsageError(f"{value!r} is not an option of choice {decision.name!r}, which offers {decision}.")
 
 

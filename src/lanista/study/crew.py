@@ -52,9 +52,7 @@ class Crew:
         wanted = self._wanted.is_set() or (not self._is_task and self._ledger.queued > 1)
         if wanted and not self._packed.is_set() and self._watcher.is_alive() and not self._dismissed.is_set():
             try:
-                processes.write_payload(
-                    self._problem, self._payload, lambda name: not is_library_module(name)
-                )
+                processes.write_payload(self._problem, self._payload, lambda name: not is_library_module(name))
                 self._packed.set()
             except Exception as error:
                 self.give_up(f"it cannot be sent to another process ({error!r})")
@@ -140,9 +138,7 @@ class _Desk:
             if not self.is_ready and not self._is_closing:
                 self.cannot_start(f"exit code {code}")
             for number in () if self._is_closing else self._held:
-                error = TrialError(
-                    f"The process training it died with exit code {code}: a crash, or lack of memory."
-                )
+                error = TrialError(f"The process training it died with exit code {code}: a crash, or lack of memory.")
                 self._ledger.report(Report(number, "failed").failed(error))
         except BaseException as error:
             self._ledger.abort(error)

@@ -43,9 +43,7 @@ class Driver:
                 stack.enter_context(self._feed.reading())
             threads = stack.enter_context(KernelThreads(self._cores))
             runner = Runner(self._problem, self._feed, self, threads, self._cores)
-            self._crew = crew = stack.enter_context(
-                Crew(self._problem, ledger, runner, self._cores, patience)
-            )
+            self._crew = crew = stack.enter_context(Crew(self._problem, ledger, runner, self._cores, patience))
             while ledger.fatal is None:
                 self._announce()
                 self._fill_queue()
@@ -98,9 +96,7 @@ class Driver:
         study, failure = self._ledger.study, self._ledger.first_failure
         if failure is not None and all(trial.state == "failed" for trial in study.trials):
             number, error = failure[0], failure[1].error
-            error.add_note(
-                f"Every trial failed. This is the error of trial {number}: {study.trials[number].choices}"
-            )
+            error.add_note(f"Every trial failed. This is the error of trial {number}: {study.trials[number].choices}")
             raise error
         if not study.trials and (invalid := self._proposer.first_invalid) is not None:
             raise UsageError(

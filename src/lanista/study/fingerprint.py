@@ -60,13 +60,8 @@ class Fingerprint:
         for name, part in self._parts.items():
             contents = _Contents(self._array_digests)
             descriptions[name] = contents.describe(part)
-            descriptions |= {
-                f"{name} (through {variable})": found for variable, found in contents.variables.items()
-            }
-        digests = {
-            name: hashlib.sha256(ascii(found).encode()).hexdigest()[:16]
-            for name, found in descriptions.items()
-        }
+            descriptions |= {f"{name} (through {variable})": found for variable, found in contents.variables.items()}
+        digests = {name: hashlib.sha256(ascii(found).encode()).hexdigest()[:16] for name, found in descriptions.items()}
         return digests | {_PYTHON: "{}.{}".format(*sys.version_info)}
 
     def drifted(self) -> list[str]:

@@ -36,9 +36,7 @@ def writing_to(folder: Path) -> Iterator[None]:
             "one search more workers."
         ) from None
     except OSError as error:
-        raise UsageError(
-            f"path must be a folder that can be written to, which {folder} is not. ({error})"
-        ) from None
+        raise UsageError(f"path must be a folder that can be written to, which {folder} is not. ({error})") from None
     with lock:
         for leftover in folder.glob(f"*{UNFINISHED}"):
             leftover.unlink()

@@ -19,9 +19,7 @@ class Goal:
     def of(maximize: Names, minimize: Names) -> "Goal":
         goal = Goal(_names("maximize", maximize), _names("minimize", minimize))
         if not goal.names:
-            raise UsageError(
-                "Say which way is better: pass maximize='accuracy' or minimize='loss', for instance."
-            )
+            raise UsageError("Say which way is better: pass maximize='accuracy' or minimize='loss', for instance.")
         if len(set(goal.names)) < len(goal.names):
             raise UsageError(f"A metric may have only one direction, but the search is to {goal}.")
         return goal
@@ -34,9 +32,7 @@ class Goal:
         known = list(available)
         for name in self.names:
             if name not in known:
-                raise UsageError(
-                    f"Unknown metric {name!r}: there is only {known}.{suggest(name, known)} {advice}"
-                )
+                raise UsageError(f"Unknown metric {name!r}: there is only {known}.{suggest(name, known)} {advice}")
 
     def costs(self, metrics: dict[str, float]) -> tuple[float, ...]:
         """Lower is better. The first metric decides, and later ones break ties."""

@@ -40,9 +40,7 @@ class RunningTrial:
         )
 
 
-def run_objective(
-    objective: Objective, problem: Problem, ticket: Ticket, send: Callable[[Report], Any]
-) -> None:
+def run_objective(objective: Objective, problem: Problem, ticket: Ticket, send: Callable[[Report], Any]) -> None:
     trial = RunningTrial(ticket, problem, send)
     try:
         candidate = build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)

@@ -38,9 +38,7 @@ class Status:
         if estimates and self._study.stop_reason is None:
             parts.append(f"{_duration(max(0.0, min(estimates)))} left")
         for best in self._study.ranked[:1]:
-            parts.append(
-                "best " + ", ".join(f"{name} {best.metrics[name]:.4g}" for name in self._study.goal.names)
-            )
+            parts.append("best " + ", ".join(f"{name} {best.metrics[name]:.4g}" for name in self._study.goal.names))
         line = Table.grid(padding=(0, 1))
         line.add_row(ProgressBar(self._total, done, width=16), Text(" | ".join(parts)))
         return line

@@ -38,9 +38,7 @@ class Runner:
     Data that must be loaded is read once for a cohort of many.
     """
 
-    def __init__(
-        self, problem: Problem, feed: Feed | None, office: Office, threads: KernelThreads, cores: int
-    ):
+    def __init__(self, problem: Problem, feed: Feed | None, office: Office, threads: KernelThreads, cores: int):
         self.cohorts = Interleaver()
         self.is_unfused = not isinstance(problem.task, Task)
         """Whether the latest trial runs in Python, and so uses one core however many there are."""
@@ -59,15 +57,16 @@ class Runner:
     def advance(self, kernel_threads: int) -> bool:
         """Do a little work. Returns False if there was none to do."""
         feed = self._feed
-        most = kernel_threads + 1 if feed is not None and feed.in_memory else 1
+        most = 1
+        if feed is not None and feed.in_memory:
+            # Short jobs need a longer queue, to last while this thread prepares a new candidate.
+            most = 3 * kernel_threads if self._threads.latest_job_seconds < 0.02 else kernel_threads + 1
         if self.cohorts.is_blocked and len(self.cohorts) < most and (ticket := self._office.claim()):
             outlook = self._share_cores(self._office.outlook())
             if feed is None:
                 run_objective(self._problem.task, self._problem, ticket, self._office.report)  # type: ignore[arg-type]
             else:
-                self.cohorts.add(
-                    self._train(ticket, 1 if feed.in_memory else self._cohort_size(outlook), feed)
-                )
+                self.cohorts.add(self._train(ticket, 1 if feed.in_memory else self._cohort_size(outlook), feed))
             return True
         if not self.cohorts:
             return False
@@ -105,9 +104,7 @@ class Runner:
         problem = self._problem
         try:
             model = build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)
-            learner = problem.backends.learner(
-                model, task, Choose.fixed(ticket.choices), problem.seed, self._threads
-            )
+            learner = problem.backends.learner(model, task, Choose.fixed(ticket.choices), problem.seed, self._threads)
             return Trainee(problem, ticket, learner, self._report)
         except Exception as error:
             self._office.report(Report(ticket.number, "failed").failed(error))

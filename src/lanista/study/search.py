@@ -59,9 +59,7 @@ def search(
     The arguments are described in docs/searching.md.
     """
     backends = Backends(fuse, deterministic, resolve_device(device))
-    problem = Problem(
-        space, task, Goal.of(maximize, minimize), whole_number("seed", seed, 0), keep_epoch, backends
-    )
+    problem = Problem(space, task, Goal.of(maximize, minimize), whole_number("seed", seed, 0), keep_epoch, backends)
     strategy = _checked_strategy(strategy)
     _check(problem, timeout, backend)
     if trials is not None or not (timeout or strategy.finite):
@@ -141,12 +139,8 @@ def _resumable(folder: Path, fingerprint: Fingerprint) -> store.Contents | None:
     changes = fingerprint.changes(contents.facts["fingerprint"], contents.facts["drifting"])
     if not changes:
         return contents
-    if any(
-        trial.state == "complete" or (trial.state != "failed" and trial.history) for trial in contents.trials
-    ):
-        raise refusal(
-            folder, changes, "Undo the change, use another path, or pass overwrite=True to start afresh."
-        )
+    if any(trial.state == "complete" or (trial.state != "failed" and trial.history) for trial in contents.trials):
+        raise refusal(folder, changes, "Undo the change, use another path, or pass overwrite=True to start afresh.")
     return None  # it holds no work to lose
 
 

@@ -52,9 +52,7 @@ def train(
     if parallel is not None:
         raise UsageError("This version of Lanista trains a model on one device, so parallel must be None.")
     seed, home = whole_number("seed", seed, 0), device_of(model)
-    backends = Backends(
-        fuse, deterministic, resolve_device(home if device is None and home != CPU else device)
-    )
+    backends = Backends(fuse, deterministic, resolve_device(home if device is None and home != CPU else device))
     feed = Feed(task, seed)
     with contextlib.ExitStack() as stack:
         for context in (borrowed(backends.device), feed.reading()):
@@ -71,9 +69,7 @@ def train(
     learner = run.learner
     model.eval().zero_grad()
     names = task.metric_names if task.valid is not None else ["train_loss"]
-    return Result(
-        {name: learner.history[-1][name] for name in names}, learner.history, learner.fused, learner.reason
-    )
+    return Result({name: learner.history[-1][name] for name in names}, learner.history, learner.fused, learner.reason)
 
 
 def evaluate(
@@ -81,9 +77,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The task's loss and metrics over all of `data`, by default its validation set."""
     _check(model, task)
-    reader = Reader(
-        task.valid if data is None else data, "data", whole_number("seed", seed, 0), shuffle=False
-    )
+    reader = Reader(task.valid if data is None else data, "data", whole_number("seed", seed, 0), shuffle=False)
     predictor = Predictor(model, task, _choose(model, choices), seed, None)
     modes = {module: module.training for module in model.modules()}
     with borrowed(predictor.placement.device):
@@ -101,9 +95,7 @@ def evaluate(
 
 def _check(model: Any, task: Any) -> None:
     if not isinstance(model, nn.Module) or not isinstance(task, Task):
-        raise UsageError(
-            f"Expected an nn.Module and a Task, not {type(model).__name__} and {type(task).__name__}."
-        )
+        raise UsageError(f"Expected an nn.Module and a Task, not {type(model).__name__} and {type(task).__name__}.")
 
 
 def _choose(model: nn.Module, choices: Mapping[str, Any] | None) -> Choose:

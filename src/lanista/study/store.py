@@ -50,9 +50,7 @@ def read(folder: Path) -> Contents | None:
     if not (folder / DATABASE).is_file():
         return None
     try:
-        with contextlib.closing(
-            sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)
-        ) as database:
+        with contextlib.closing(sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)) as database:
             database.execute("BEGIN")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
@@ -67,9 +65,7 @@ def read(folder: Path) -> Contents | None:
                 name: _KINDS[kind](*_decode(json.loads(text)))
                 for name, kind, text in database.execute("SELECT * FROM decisions")
             }
-            rows = [
-                json.loads(text) for (text,) in database.execute("SELECT json FROM trials ORDER BY number")
-            ]
+            rows = [json.loads(text) for (text,) in database.execute("SELECT json FROM trials ORDER BY number")]
             trials = [Trial(**row | {"choices": _decode(row["choices"])}) for row in rows]
     except (sqlite3.DatabaseError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise LanistaError(f"{folder / DATABASE} cannot be read as a study: {error}") from None

@@ -97,7 +97,5 @@ def load(path: PathLike, space: Callable[..., Any] | None = None) -> Study:
 
         changes = Fingerprint({"space builder": space}).changes(facts["fingerprint"], facts["drifting"])
         if edits := [name for name in changes if name.startswith("space")]:
-            warnings.warn(
-                f"This is not quite the space that was searched: {', '.join(edits)} changed.", stacklevel=2
-            )
+            warnings.warn(f"This is not quite the space that was searched: {', '.join(edits)} changed.", stacklevel=2)
     return study

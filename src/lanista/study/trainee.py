@@ -12,9 +12,7 @@ from lanista.training.learner import Learner
 
 
 class Trainee:
-    def __init__(
-        self, problem: Problem, ticket: Ticket, learner: Learner, report: Callable[[Report], Outlook]
-    ):
+    def __init__(self, problem: Problem, ticket: Ticket, learner: Learner, report: Callable[[Report], Outlook]):
         self.learner = learner
         self._problem, self._number, self._report = problem, ticket.number, report
         self._checkpoints = saving.Checkpointer()
@@ -32,14 +30,9 @@ class Trainee:
         learner, goal = self.learner, self._problem.goal
         metrics = {name: learner.history[-1][name] for name in learner.task.metric_names}
         undefined = [name for name in goal.names if math.isnan(metrics[name])]
-        if self._problem.keep_epoch == "best" or learner.finished:
-            if not undefined and (
-                not self._best_metrics or goal.costs(metrics) < goal.costs(self._best_metrics)
-            ):
-                self._best_weights, self._best_metrics = (
-                    saving.pack(saving.model_state(learner.model)),
-                    metrics,
-                )
+        may_keep = (self._problem.keep_epoch == "best" or learner.finished) and not undefined
+        if may_keep and (not self._best_metrics or goal.costs(metrics) < goal.costs(self._best_metrics)):
+            self._best_weights, self._best_metrics = saving.pack(saving.model_state(learner.model)), metrics
         if learner.finished:
             if not self._best_metrics:
                 raise TrialError(f"The metric {undefined[0]!r} is nan, so the trial cannot be ranked.")
@@ -47,10 +40,7 @@ class Trainee:
             return False
         outlook = self._report(self._news("running", self._checkpoints.take_if_due(self._state)))
         epoch_seconds = (time.monotonic() - self._started) / (len(learner.history) - self._earlier_epochs)
-        if (
-            outlook.is_overdue
-            and epoch_seconds * (learner.task.epochs - len(learner.history)) > outlook.grace_left
-        ):
+        if outlook.is_overdue and epoch_seconds * (learner.task.epochs - len(learner.history)) > outlook.grace_left:
             self._report(self._news("paused", saving.pack(self._state())))
             return False
         return True

@@ -1,7 +1,7 @@
 """Batches, and chunks: runs of batches that are prepared once and read by many candidates."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,10 @@ class Placement:
         if dtype == tensor.dtype and tensor.device == self.device and not copy:
             return tensor
         return tensor.to(self.device, dtype, copy=copy)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return function(tree) if isinstance(tree, Tensor) else pytree.tree_map_only(Tensor, function, tree)
 
 
 def as_tensor(array: Any, name: str) -> Tensor:
@@ -129,7 +133,7 @@ class TableChunk:
     def targets(self, first: int, placement: Placement) -> Any:
         """The targets of all batches from `first` on, end to end."""
         rows = self.rows[first:].flatten()
-        return pytree.tree_map_only(Tensor, lambda column: placement.convert(column[rows]), self.table.target)
+        return map_tensors(lambda column: placement.convert(column.index_select(0, rows)), self.table.target)
 
 
 class LooseChunk:

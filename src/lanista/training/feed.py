@@ -159,9 +159,7 @@ def _generators_of(data: Any) -> list[torch.Generator]:
     if not isinstance(data, DataLoader):
         return []
     owners = (data, data.sampler, getattr(data.batch_sampler, "sampler", None))
-    return [
-        found for owner in owners if isinstance(found := getattr(owner, "generator", None), torch.Generator)
-    ]
+    return [found for owner in owners if isinstance(found := getattr(owner, "generator", None), torch.Generator)]
 
 
 def _lines(runs: list[Tensor]) -> Iterator[Tensor]:

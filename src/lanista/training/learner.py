@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from torch.utils import _pytree as pytree
 
 from lanista.errors import TrialError, UsageError, whole_number
 from lanista.runtime.devices import device_of
 from lanista.runtime.seeding import derive, seed_everything
+from lanista.runtime.startup import without_loading_dynamo
 from lanista.space.choose import Choose
-from lanista.training.batches import Chunk, Placement, target_of
+from lanista.training.batches import Chunk, Placement, map_tensors, target_of
 from lanista.training.dropout import CounterDropout
 from lanista.training.losses import LossGuard, fit_targets, loss_name
 from lanista.training.scoring import Prediction, score
@@ -31,9 +31,7 @@ _STEPPING, _EVALUATING = 3, 4
 class Predictor:
     """Runs a model over data without training it, and scores the outputs."""
 
-    def __init__(
-        self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None
-    ) -> None:
+    def __init__(self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"A Task needs an nn.Module, but got {type(model).__name__}.")
         self.model, self.task, self.choose, self.seed = model, task, choose, seed
@@ -41,9 +39,7 @@ class Predictor:
             device = device_of(model)
         elif any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
             model.to(device)
-        dtype = next(
-            (weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32
-        )
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
         self.placement = Placement(device, dtype if dtype in (torch.float32, torch.float64) else None)
         self.loss_function: Any = task.loss
         if isinstance(task.loss, nn.Module) and list(task.loss.buffers()):
@@ -95,13 +91,13 @@ class Predictor:
             seed_everything(self.evaluation_key())
             with torch.no_grad(), CounterDropout():
                 result = self.forward(chunk.batch(step, self.placement), with_loss=False)
-            self._add_prediction(*result, count=chunk.size(step))
+            loss, outputs, targets = map_tensors(Tensor.detach, result)
+            self._add_prediction(loss, outputs, targets, chunk.size(step))
             yield None
 
     def _add_prediction(self, loss: Any, outputs: Any, targets: Any, count: int, batches: int = 1) -> None:
         if self.task.step is not None and not self.task.metrics:
             outputs = targets = None
-        outputs = pytree.tree_map_only(Tensor, Tensor.detach, outputs)
         self._predictions.append(Prediction(outputs, targets, count, loss))
         self._batches_predicted += batches
 
@@ -114,22 +110,17 @@ class Predictor:
 class Learner(Predictor):
     """A model with its optimizer, schedule and history."""
 
-    def __init__(
-        self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None
-    ) -> None:
+    def __init__(self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None) -> None:
         super().__init__(model, task, choose, seed, device)
         parameters = Parameters(model)
         if not parameters:
             raise TrialError("The model has no trainable parameters.")
-        self.optimizer = task.optimizer(parameters, choose)
+        with without_loading_dynamo():
+            self.optimizer = task.optimizer(parameters, choose)
         if not (hasattr(self.optimizer, "step") and hasattr(self.optimizer, "param_groups")):
-            raise UsageError(
-                f"optimizer(parameters, choose) must return an optimizer, not {self.optimizer!r}."
-            )
+            raise UsageError(f"optimizer(parameters, choose) must return an optimizer, not {self.optimizer!r}.")
         self.scheduler = task.scheduler(self.optimizer, choose) if task.scheduler else None
-        if isinstance(self.scheduler, ReduceLROnPlateau) and (
-            task.scheduler_interval == "step" or task.valid is None
-        ):
+        if isinstance(self.scheduler, ReduceLROnPlateau) and (task.scheduler_interval == "step" or task.valid is None):
             raise UsageError("ReduceLROnPlateau needs validation data and scheduler_interval='epoch'.")
         self.batch_size = whole_number("batch_size", self._setting(task.batch_size))
         self.clip_norm = clipping_limit("clip_norm", self._setting(task.clip_norm))
@@ -185,9 +176,7 @@ class Learner(Predictor):
 
     def end_epoch(self) -> None:
         scores = self.scores() if self.task.valid is not None else {}
-        self.history.append(
-            {"epoch": len(self.history) + 1, "train_loss": self._loss_sum / self._examples, **scores}
-        )
+        self.history.append({"epoch": len(self.history) + 1, "train_loss": self._loss_sum / self._examples, **scores})
         if math.isnan(scores.get("loss", 0.0)):
             raise TrialError(
                 f"The validation loss is nan after epoch {len(self.history)}. The candidate diverged, or the "
@@ -252,7 +241,7 @@ class Learner(Predictor):
         if not loss.requires_grad:
             raise TrialError("The loss does not depend on any trainable parameter.")
         # Given a tensor, backward would leave the dropout mode before recomputing checkpointed blocks.
-        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [torch.ones_like(loss)])
+        torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)])
         return loss.detach()
 
     def _clip(self) -> None:

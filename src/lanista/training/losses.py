@@ -28,9 +28,7 @@ _ARITHMETIC = ("sub", "rsub", "mul", "rmul")
 def loss_name(loss: Any) -> str | None:
     """The functional name of one of PyTorch's common losses, given as a module, function or partial."""
     function = getattr(loss, "func", loss)
-    return _MODULES.get(type(loss)) or next(
-        (name for known, name in _FUNCTIONS.items() if known is function), None
-    )
+    return _MODULES.get(type(loss)) or next((name for known, name in _FUNCTIONS.items() if known is function), None)
 
 
 def fit_targets(name: str | None, outputs: Any, targets: Any) -> Any:
@@ -106,12 +104,13 @@ class LossGuard(TorchFunctionMode):
         elif name in _ARITHMETIC:
             outputs, targets = (second, first) if id(first) in self._from_targets else (first, second)
             involved = outputs.grad_fn is not None and id(targets) in self._from_targets
-            if involved and outputs.ndim != targets.ndim and outputs.numel() == targets.numel() > 1:
-                if (
-                    _without_ones(outputs) == _without_ones(targets)
-                    and outputs.shape[-1] != targets.shape[-1]
-                ):
-                    raise _broadcast_error(outputs, targets)
+            if involved and _without_ones(outputs) == _without_ones(targets) and _is_crossed(outputs, targets):
+                raise _broadcast_error(outputs, targets)
+
+
+def _is_crossed(first: Tensor, second: Tensor) -> bool:
+    """Whether they pair every element with every other, as shapes (n, 1) and (n,) do."""
+    return first.ndim != second.ndim and first.numel() > 1 and first.shape[-1] != second.shape[-1]
 
 
 def _check_labels(labels: list[int], classes: int, ignored: int) -> None:

@@ -29,21 +29,18 @@ def _class_scores(outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, 
         else:
             known = targets.flatten() >= 0
             return outputs.flatten()[known], (targets.flatten()[known] > 0.5).long()
-    if (
-        outputs.ndim > 2
-        and outputs.shape[2:] == targets.shape[1:]
-        and (name or outputs.shape[:-1] != targets.shape)
-    ):
+    if outputs.ndim > 2 and outputs.shape[2:] == targets.shape[1:] and (name or outputs.shape[:-1] != targets.shape):
         outputs = outputs.movedim(1, -1)
     if outputs.ndim < 2 or outputs.shape[:-1].numel() != targets.numel():
         raise TrialError(
-            f"Outputs of shape {tuple(outputs.shape)} are not class scores for targets of shape "
-            f"{tuple(targets.shape)}."
+            f"Outputs of shape {tuple(outputs.shape)} are not class scores for targets of shape {tuple(targets.shape)}."
         )
     scores, labels = outputs.reshape(-1, outputs.shape[-1]), targets.flatten().long()
     ignored = getattr(loss, "ignore_index", getattr(loss, "keywords", {}).get("ignore_index", -100))
+    if ignored < 0 and labels.min() >= 0:
+        return scores, labels
     known = (labels != ignored) & (labels >= 0)
-    return (scores, labels) if known.all() else (scores[known], labels[known])
+    return scores[known], labels[known]
 
 
 def _sums_to_one(targets: Tensor) -> bool:
@@ -60,9 +57,9 @@ def _predictions(outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, T
     return (scores > threshold).long(), labels
 
 
-def accuracy(outputs: Tensor, targets: Tensor, loss: Any) -> Tensor:
+def accuracy(outputs: Tensor, targets: Tensor, loss: Any) -> Any:
     predictions, labels = _predictions(outputs, targets, loss)
-    return (predictions == labels).sum().double() / len(labels)
+    return (predictions.numpy() == labels.numpy()).mean()
 
 
 def f1(outputs: Tensor, targets: Tensor, loss: Any) -> Tensor:
@@ -70,8 +67,7 @@ def f1(outputs: Tensor, targets: Tensor, loss: Any) -> Tensor:
     predictions, labels = _predictions(outputs, targets, loss)
     classes = max(2, int(predictions.max()) + 1, int(labels.max()) + 1)
     right, predicted, present = (
-        part.bincount(minlength=classes).double()
-        for part in (labels[predictions == labels], predictions, labels)
+        part.bincount(minlength=classes).double() for part in (labels[predictions == labels], predictions, labels)
     )
     by_class = 2 * right / (predicted + present)
     return by_class[1].nan_to_num() if classes == 2 else by_class.nanmean()
@@ -90,9 +86,7 @@ def auc(outputs: Tensor, targets: Tensor, loss: Any) -> Tensor:
     for score, positive in pairs:
         if positive.any() and not positive.all():
             negatives, positives = score[~positive].sort().values, score[positive]
-            beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(
-                negatives, positives, right=True
-            )
+            beaten = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
             areas.append(beaten.double().mean() / (2 * len(negatives)))
     if not areas:
         raise UsageError("The metric 'auc' needs both positive and negative examples in the data.")

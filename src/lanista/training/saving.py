@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lanista.errors import LanistaError, TrialError
 from lanista.runtime.devices import device_of
+from lanista.runtime.startup import without_loading_dynamo
 from lanista.training.learner import Learner
 
 FORMAT_VERSION = 1
@@ -61,9 +62,7 @@ def pack(tree: Any) -> bytes:
             return item
         if type(item).__module__ == "numpy":
             return encode(item.tolist(), path)
-        raise TrialError(
-            f"{path.lstrip('/')} is a {type(item).__name__}, which cannot be saved without pickle."
-        )
+        raise TrialError(f"{path.lstrip('/')} is a {type(item).__name__}, which cannot be saved without pickle.")
 
     header = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(encode(tree, ""))}
     return safetensors.torch.save(tensors, header)
@@ -111,9 +110,7 @@ def load_model_state(model: nn.Module, state: dict[str, Any]) -> None:
         saved = state["modules"][path]["class"] if path in state["modules"] else "nothing"
         found = type(built[path]).__name__ if path in built else "nothing"
         if found.removeprefix("Lazy") != saved.removeprefix("Lazy"):
-            raise LanistaError(
-                f"The space now builds {found} at {path!r}, where the saved model had {saved}."
-            )
+            raise LanistaError(f"The space now builds {found} at {path!r}, where the saved model had {saved}.")
     unused_lazy = {name: value for name, value in model.state_dict().items() if nn.parameter.is_lazy(value)}
     model.load_state_dict(unused_lazy | state["weights"])
     device = device_of(model)
@@ -125,9 +122,11 @@ def load_model_state(model: nn.Module, state: dict[str, Any]) -> None:
 
 def learner_state(learner: Learner) -> dict[str, Any]:
     """A checkpoint, taken between epochs."""
+    with without_loading_dynamo():
+        optimizer = learner.optimizer.state_dict()
     return {
         "model": model_state(learner.model),
-        "optimizer": learner.optimizer.state_dict(),
+        "optimizer": optimizer,
         "history": learner.history,
         "steps": learner.steps,
         "fused": learner.fused,

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lanista.errors import TrialError, UsageError
+from lanista.training.batches import map_tensors
 from lanista.training.metrics import BUILT_IN, named_metrics
 from lanista.training.task import Task
 
@@ -37,7 +38,7 @@ def score(task: Task, loss_function: Any, predictions: list[Prediction]) -> dict
         else:
             scores = {"loss": float(loss_function(outputs, targets))}
     # On the CPU, so that a metric may hand its arguments to NumPy or scikit-learn.
-    outputs, targets = pytree.tree_map_only(Tensor, Tensor.cpu, (outputs, targets))
+    outputs, targets = map_tensors(Tensor.cpu, outputs), map_tensors(Tensor.cpu, targets)
     for name, metric in metrics.items():
         if callable(metric):
             scores[name] = _number(name, metric(outputs, targets))

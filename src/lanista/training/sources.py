@@ -94,9 +94,7 @@ def _table(parts: tuple[Any, ...] | dict[str, Any], name: str) -> Table:
     columns = [as_tensor(named[key], f"{name}[{key!r}]").cpu() for key in keys]
     lengths = [len(column) if column.ndim else None for column in columns]
     if None in lengths or len(set(lengths)) > 1:
-        raise UsageError(
-            f"The parts of {name} must have one row for each example, but have lengths {lengths}."
-        )
+        raise UsageError(f"The parts of {name} must have one row for each example, but have lengths {lengths}.")
     if lengths[0] == 0:
         raise UsageError(f"{name} is empty.")
     shape = dict.fromkeys(keys, 0) if isinstance(parts, dict) else (0,) * len(parts)

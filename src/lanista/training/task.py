@@ -77,9 +77,7 @@ class Task:
             raise UsageError("A Task needs loss=f(outputs, targets), or step=f(model, batch, choose).")
         if isinstance(self.loss, type):
             raise UsageError(f"loss is the class {self.loss.__name__}. Pass {self.loss.__name__}() instead.")
-        if isinstance(self.loss, nn.Module) and any(
-            weight.requires_grad for weight in self.loss.parameters()
-        ):
+        if isinstance(self.loss, nn.Module) and any(weight.requires_grad for weight in self.loss.parameters()):
             raise UsageError(
                 "The loss has trainable parameters, which candidates cannot share. Make it part of the "
                 "model, and call it from step=f(model, batch, choose)."

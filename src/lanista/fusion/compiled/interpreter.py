@@ -21,9 +21,7 @@ def _execute(typing_context: Any, code: Any, index: Any) -> Any:
         start = builder.gep(table.data, [builder.mul(operands[1], cgutils.intp_t(WORDS))])
         address, *words = (builder.load(builder.gep(start, [cgutils.intp_t(word)])) for word in range(WORDS))
         kinds = [types.int64] * len(words)
-        function = builder.inttoptr(
-            address, context.call_conv.get_function_type(types.void, kinds).as_pointer()
-        )
+        function = builder.inttoptr(address, context.call_conv.get_function_type(types.void, kinds).as_pointer())
         status, _ = context.call_conv.call_function(builder, function, types.void, kinds, words)
         with cgutils.if_unlikely(builder, status.is_error):
             context.call_conv.return_status_propagate(builder, status)

@@ -1,5 +1,6 @@
 """Kernels: Python functions of spans and integers, each compiled on first use and cached on disk."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -10,8 +11,10 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core import config, types
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
+from lanista.runtime.startup import importing
 from lanista.training import dropout
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,18 +36,36 @@ def _build_id() -> str:
     return hashlib.sha256(text + repr(target).encode()).hexdigest()[:12]
 
 
+class _Cache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first load all that it needs to compile, which takes longer than a small search.
+        return self._load_overload(signature, context)
+
+
 def compile_cached(function: Any, name: str, signature: Any, **options: Any) -> Any:
     # Numba's cache notices changes to a function's own file only, so the name stands for the others.
-    renamed = FunctionType(function.__code__, function.__globals__, name, None, function.__closure__)
-    renamed.__qualname__ = f"{name}_{_build_id()}"
-    return numba.njit(signature, cache=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(renamed)
+    function.__qualname__ = f"{name}_{_build_id()}"
+    with importing():
+        compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
+        with contextlib.suppress(RuntimeError):  # there is no folder that can be written to
+            compiled._cache = _Cache(function)
+        compiled.compile(signature)
+    compiled.disable_compile()
+    return compiled
 
 
 class Kernel:
-    """Decorates a function whose parameters are annotated as `int` or as a kind of span."""
+    """Decorates a function whose parameters are annotated as `int` or as a kind of span.
 
-    def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
-        self.function, self.name = function, name or function.__name__
+    With a `formula`, the function is a template, in which the global name `formula` stands for it.
+    """
+
+    def __init__(self, function: Callable[..., None], formula: Callable[..., Any] | None = None) -> None:
+        self.name = (formula or function).__name__
+        if formula is not None:
+            self.function: Any = FunctionType(function.__code__, function.__globals__ | {"formula": inline(formula)})
+        else:
+            self.function = function
         self.operand_types = [
             types.int64 if parameter.annotation is int else parameter.annotation.__metadata__[0]
             for parameter in inspect.signature(function).parameters.values()

@@ -60,9 +60,7 @@ def total(x: Vectors, y: Floats, samples: int) -> None:
 
 
 @Kernel
-def move_rows(
-    x: Vectors, y: Vectors, sources: Longs, targets: Longs, groups: int, clear: int, add: int
-) -> None:
+def move_rows(x: Vectors, y: Vectors, sources: Longs, targets: Longs, groups: int, clear: int, add: int) -> None:
     """Row `targets[i]` of y takes, or adds, row `sources[i]` of x."""
     x_rows, y_rows = len(x) // groups, len(y) // groups
     for group in range(groups):

@@ -58,9 +58,7 @@ class CompiledLearner(Learner):
         self._modes: dict[bool, _Mode] = {}
         self._state_may_differ = True
         # A hand-written step() could touch the model, so it cannot be run ahead of the kernels.
-        self._schedules_ahead = is_library_module(
-            getattr(getattr(self.scheduler, "step", None), "__module__", "torch")
-        )
+        self._schedules_ahead = is_library_module(getattr(getattr(self.scheduler, "step", None), "__module__", "torch"))
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
@@ -139,9 +137,7 @@ class CompiledLearner(Learner):
         """The compiled step for a chunk, None if it is worth capturing, or False if PyTorch must run it."""
         obstacle = optimizers.obstacle(self.optimizer) if training else None
         if obstacle or not isinstance(chunk, TableChunk):
-            self.reasons[training] = (
-                obstacle or "its batches hold more than tensors with a row for each example"
-            )
+            self.reasons[training] = obstacle or "its batches hold more than tensors with a row for each example"
             self._state_may_differ = True
             return False
         mode = self._modes.get(training)
@@ -250,9 +246,7 @@ class _Capture:
     """One recorded pass, with the buffers as they were before it and the time that it took."""
 
     def __init__(self, learner: Learner, batch: Any, state: PythonState) -> None:
-        self.buffers = {
-            buffer: buffer.clone() for buffer in learner.model.buffers() if type(buffer) is Tensor
-        }
+        self.buffers = {buffer: buffer.clone() for buffer in learner.model.buffers() if type(buffer) is Tensor}
         self.recorder = Recorder(pytree.tree_leaves(batch), state.tensors, RULES)
         self._start = time.perf_counter()
 

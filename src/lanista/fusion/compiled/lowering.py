@@ -16,7 +16,7 @@ from torch import Tensor
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes
 from lanista.fusion.compiled.kernel import Function, Kernel
-from lanista.fusion.compiled.program import Instruction, Operand, Slot
+from lanista.fusion.compiled.program import Instruction, Slot
 from lanista.fusion.compiled.vectors import LANES
 from lanista.graph.capture import Node, Value
 
@@ -99,9 +99,7 @@ class Lowering:
             raise Unsupported(f"it changes a weight or buffer in place ({node.name})")
         for value in node.outputs:
             if value.dtype not in _DTYPES or 0 in value.shape:
-                raise Unsupported(
-                    f"{node.name} gives {value.dtype} of shape {value.shape}, and kernels need float32"
-                )
+                raise Unsupported(f"{node.name} gives {value.dtype} of shape {value.shape}, and kernels need float32")
         self.node, self._tracking = node, any(value.requires_grad for value in node.outputs)
         try:
             results = RULES[node.name](self, *node.args, **node.kwargs)
@@ -109,13 +107,11 @@ class Lowering:
             if error.__traceback__.tb_next is not None:  # type: ignore[union-attr]
                 raise
             raise Unsupported(f"{node.name} has no fast path with these arguments") from None
-        for value, result in zip(
-            node.outputs, results if isinstance(results, list) else [results], strict=False
-        ):
+        for value, result in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
             self.values[value] = result if value.requires_grad else _detached(result)
         self._tracking = True
 
-    def emit(self, kernel: Kernel, *operands: Operand) -> None:
+    def emit(self, kernel: Kernel, *operands: Any) -> None:
         self.instructions.append((kernel, operands))
 
     def result(self, rows: int, samples: int, *inputs: Buffer | None) -> Buffer:
@@ -143,12 +139,10 @@ class Lowering:
 
     def emit_gradients(self, kernel: Kernel, *operands: Any) -> None:
         """Emit a kernel in which each Buffer among the operands stands for its gradient, to be written."""
-        slots = [
+        slots: list[Any] = [
             self.gradient_for(operand) if isinstance(operand, Buffer) else operand for operand in operands
         ]
-        written = [
-            pair for pair in zip(operands, slots, strict=True) if isinstance(pair[0], Buffer) and pair[1]
-        ]
+        written = [pair for pair in zip(operands, slots, strict=True) if isinstance(pair[0], Buffer) and pair[1]]
         if written:
             self.emit(kernel, *slots)
         for buffer, slot in written:
@@ -195,12 +189,8 @@ class Lowering:
         found = self.find(value)
         if isinstance(found, Buffer):
             return found if found.samples else self.spread(found, 1)
-        if found.copy is None or (
-            self._tracking and found.base.needs_gradient and not found.copy.needs_gradient
-        ):
-            found.copy = self.take(
-                found.base if found.base.samples else self.spread(found.base, 1), found.rows
-            )
+        if found.copy is None or (self._tracking and found.base.needs_gradient and not found.copy.needs_gradient):
+            found.copy = self.take(found.base if found.base.samples else self.spread(found.base, 1), found.rows)
         return found.copy
 
     def flat(self, value: Value | None) -> Any:
@@ -237,9 +227,7 @@ class Lowering:
             return x
         return self.place(len(rows), [(x, rows, np.arange(len(rows)))])
 
-    def place(
-        self, rows: int, parts: list[tuple[Buffer, np.ndarray, np.ndarray]], add: bool = False
-    ) -> Buffer:
+    def place(self, rows: int, parts: list[tuple[Buffer, np.ndarray, np.ndarray]], add: bool = False) -> Buffer:
         """A buffer in which each part `(x, sources, targets)` sets, or adds to, some rows."""
         y = self.result(rows, parts[0][0].samples, *(part[0] for part in parts))
         moves = [(x, *(np.ascontiguousarray(table, np.int64) for table in tables)) for x, *tables in parts]
@@ -253,9 +241,7 @@ class Lowering:
 
         return y
 
-    def along(
-        self, x: Buffer, shape: tuple[int, ...], first: int, last: int | None = None
-    ) -> tuple[int, int, int]:
+    def along(self, x: Buffer, shape: tuple[int, ...], first: int, last: int | None = None) -> tuple[int, int, int]:
         """The rows of `x` as (outer, size, inner) around dimensions `first` to `last` of `shape`."""
         shape = shape or (1,)
         first = first % len(shape)

@@ -35,17 +35,13 @@ def _tile(builder: Any, a: Any, b: Any, c: Any, bias: Any, *integers: Any) -> No
 
     def address(span: Any, start: Any, *terms: tuple[Any, Any]) -> Any:
         for index, stride in terms:
-            start = builder.add(
-                start, builder.mul(number(index) if isinstance(index, int) else index, stride)
-            )
+            start = builder.add(start, builder.mul(number(index) if isinstance(index, int) else index, stride))
         return builder.gep(builder.extract_value(span, 0), [start])
 
     def emit(row_count: int, panel_count: int) -> None:
         cells = list(itertools.product(range(row_count), range(panel_count)))
         sums = {cell: cgutils.alloca_once(builder, FLOATS.machine) for cell in cells}
-        widths = [number(LANES)] * (panel_count - 1) + [
-            builder.sub(columns, number((panel_count - 1) * LANES))
-        ]
+        widths = [number(LANES)] * (panel_count - 1) + [builder.sub(columns, number((panel_count - 1) * LANES))]
         places = {(i, j): (address(c, c_start, (i, c_row), (j, c_panel)), widths[j]) for i, j in cells}
         for cell in cells:
             builder.store(FLOATS.machine(None), sums[cell])
@@ -57,18 +53,12 @@ def _tile(builder: Any, a: Any, b: Any, c: Any, bias: Any, *integers: Any) -> No
                 builder.store(load_some(builder, *places[cell]), sums[cell])
         with cgutils.for_range(builder, depth) as loop:
             starts = [address(b, b_start, (j, b_panel), (loop.index, b_depth)) for j in range(panel_count)]
-            vectors = [
-                builder.load(builder.bitcast(start, FLOATS.machine.as_pointer()), align=4) for start in starts
-            ]
+            vectors = [builder.load(builder.bitcast(start, FLOATS.machine.as_pointer()), align=4) for start in starts]
             for i in range(row_count):
-                factor = repeated(
-                    builder, builder.load(address(a, a_start, (i, a_row), (loop.index, a_depth)))
-                )
+                factor = repeated(builder, builder.load(address(a, a_start, (i, a_row), (loop.index, a_depth))))
                 for j, vector in enumerate(vectors):
                     product = builder.fmul(factor, vector, flags=("contract",))
-                    builder.store(
-                        builder.fadd(builder.load(sums[i, j]), product, flags=("contract",)), sums[i, j]
-                    )
+                    builder.store(builder.fadd(builder.load(sums[i, j]), product, flags=("contract",)), sums[i, j])
         for cell in cells:
             store_some(builder, *places[cell], builder.load(sums[cell]))
 

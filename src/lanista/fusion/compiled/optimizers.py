@@ -92,16 +92,12 @@ def lower_update(program: Lowering, optimizer: Any, gradients: dict[Tensor, Slot
                 state["step"] = torch.zeros((), dtype=torch.float32)
                 for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]:
                     state[name] = torch.zeros_like(weight)
-            moments = (
-                _checked(state.get(name)) for name in ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-            )
+            moments = (_checked(state.get(name)) for name in ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
             program.emit(_adam, *common, *moments, group["decoupled_weight_decay"])
 
 
 def _checked(state: Any) -> Tensor | None:
-    if state is not None and not (
-        isinstance(state, Tensor) and state.dtype == torch.float32 and state.is_contiguous()
-    ):
+    if state is not None and not (isinstance(state, Tensor) and state.dtype == torch.float32 and state.is_contiguous()):
         raise Unsupported("the optimizer's state is not contiguous float32")
     return state
 

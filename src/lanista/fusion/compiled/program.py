@@ -87,9 +87,7 @@ class Program:
         address, size = _extent(operand)
         return address, size // element_bytes
 
-    def run(
-        self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray, length: int | None = None
-    ) -> None:
+    def run(self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray, length: int | None = None) -> None:
         """Run the first `length` instructions `steps` times, or until `stop[0]` is set."""
         if getattr(_thread, "size", -1) < self.arena_bytes:
             _thread.arena, _thread.size = (

@@ -60,7 +60,7 @@ def _type_read(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, SpanType, types.Integer)
 def _read(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-    return builder.load(_element(context, builder, *operands, signature.args[1]), align=4)
+    return builder.load(_element(context, builder, operands[0], operands[1], signature.args[1]), align=4)
 
 
 @type_callable(operator.setitem)

@@ -25,14 +25,11 @@ _TOLERANCE = 0.02
 class Run:
     """Some steps of a compiled program, ready to be run by any thread."""
 
-    def __init__(
-        self, step: "CompiledStep", chunk: TableChunk, first: int, keys: np.ndarray, settings: Any
-    ) -> None:
+    def __init__(self, step: "CompiledStep", chunk: TableChunk, first: int, keys: np.ndarray, settings: Any) -> None:
         self.steps, self._step = len(keys), step
         self.loss_sum = np.zeros(1)
         self.outputs = [
-            torch.empty(self.steps * value.shape[0], *value.shape[1:], dtype=torch.float32)
-            for value in step.outputs
+            torch.empty(self.steps * value.shape[0], *value.shape[1:], dtype=torch.float32) for value in step.outputs
         ]
         self._arrays: dict[Port, Any] = {
             _ROWS: chunk.rows.numpy()[first : first + self.steps],
@@ -81,9 +78,7 @@ class CompiledStep:
         """The processor time of one step, when last run."""
 
     def _lower_clipping(self, lowering: Lowering, learner: Learner) -> None:
-        gradients = {
-            weight: buffer.gradient for weight, buffer in lowering.weights.items() if buffer.gradient
-        }
+        gradients = {weight: buffer.gradient for weight, buffer in lowering.weights.items() if buffer.gradient}
         if not gradients.keys() <= set(learner.model.parameters()):
             raise Unsupported("it trains a tensor that is not one of the model's parameters")
         self.gradients = optimizers.lower_clipping(lowering, gradients, learner.clip_norm, learner.clip_value)
@@ -104,9 +99,7 @@ class CompiledStep:
             if not set(self.updated) <= before.keys():
                 raise Unsupported("it changes a tensor that is not one of the model's buffers")
             run(length=self._before_update)
-            found = [run.loss_sum][: len(expected) - len(run.outputs)] + [
-                output.numpy() for output in run.outputs
-            ]
+            found = [run.loss_sum][: len(expected) - len(run.outputs)] + [output.numpy() for output in run.outputs]
             for ours, theirs in zip(found, expected, strict=True):
                 _compare("outputs", [(ours, theirs)])
             _compare("buffers", [(buffer.numpy(), after[buffer]) for buffer in before])
@@ -157,11 +150,7 @@ def _lower_inputs(lowering: Lowering, graph: Graph) -> list[int]:
     columns = [index for index, value in enumerate(graph.inputs) if value in used]
     for index in columns:
         value = graph.inputs[index]
-        if (
-            value.dtype in (torch.float64, torch.float16, torch.bfloat16)
-            or value.dtype.is_complex
-            or 0 in value.shape
-        ):
+        if value.dtype in (torch.float64, torch.float16, torch.bfloat16) or value.dtype.is_complex or 0 in value.shape:
             raise Unsupported(f"it uses {value.dtype} of shape {value.shape}, and kernels need float32")
         lowering.values[value] = x = lowering.result(math.prod(value.shape[1:]), lowering.samples)
         lowering.emit(lanes.gather, Port(("column", index)), _ROWS, STEP, x.data, x.samples, x.rows)

@@ -137,7 +137,7 @@ def _without_settings(name: str, formula: Unary, a: float = 0.0, b: float = 0.0)
     lowers(name)(rule)
 
 
-for _name, _formula in {
+_WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "abs": (absolute,),
     "exp": (exp,),
     "hardswish": (hardswish,),
@@ -154,7 +154,8 @@ for _name, _formula in {
     "sqrt": (root,),
     "square": (square,),
     "tanh": (tanh,),
-}.items():
+}
+for _name, _formula in _WITHOUT_SETTINGS.items():
     _without_settings(_name, *_formula)
 
 
@@ -166,9 +167,7 @@ def _gelu(program: Lowering, input: Value, approximate: str = "none") -> Buffer:
 
 
 @lowers("leaky_relu")
-def _leaky_relu(
-    program: Lowering, input: Value, negative_slope: float = 0.01, inplace: bool = False
-) -> Buffer:
+def _leaky_relu(program: Lowering, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Buffer:
     return leaky_relu(program, program.in_lanes(input), negative_slope)
 
 
@@ -178,9 +177,7 @@ def _prelu(program: Lowering, input: Value, weight: Value) -> Buffer:
     by_channel = Value((*weight.shape, *[1] * (len(input.shape) - 2)), weight.dtype, weight.requires_grad)
     program.values[by_channel] = program.find(weight)
     leak = expanded(program, by_channel, input.shape, x.samples)
-    return plus(
-        program, hardtanh(program, x, 0.0, math.inf), times(program, clamp(program, x, -math.inf, 0.0), leak)
-    )
+    return plus(program, hardtanh(program, x, 0.0, math.inf), times(program, clamp(program, x, -math.inf, 0.0), leak))
 
 
 @lowers("elu")
@@ -240,17 +237,11 @@ def _rsqrt(program: Lowering, input: Value) -> Buffer:
 
 @lowers("pow")
 def _pow(program: Lowering, input: Any, exponent: Any) -> Buffer:
-    if (
-        not isinstance(input, Value)
-        or isinstance(exponent, Value)
-        or not program.output.dtype.is_floating_point
-    ):
+    if not isinstance(input, Value) or isinstance(exponent, Value) or not program.output.dtype.is_floating_point:
         raise Unsupported("pow has a fast path only for a float tensor raised to a number")
     x = program.in_lanes(input)
     if exponent != int(exponent):
-        return positive_power(
-            program, x, exponent, 0.0 if exponent > 1 else math.copysign(math.inf, exponent)
-        )
+        return positive_power(program, x, exponent, 0.0 if exponent > 1 else math.copysign(math.inf, exponent))
     if not 0 < abs(exponent) <= 16:
         raise Unsupported(f"pow has no fast path for the exponent {exponent}")
     y = x

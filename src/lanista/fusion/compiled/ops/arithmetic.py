@@ -48,18 +48,12 @@ def _increment(counter: Longs, amount: int) -> None:
     counter[0] = counter[0] + amount
 
 
-def _linear_sum(
-    program: Lowering, first: Any, first_scale: float, second: Any, second_scale: float
-) -> Buffer:
+def _linear_sum(program: Lowering, first: Any, first_scale: float, second: Any, second_scale: float) -> Buffer:
     if not isinstance(first, Value):
         first, first_scale, second, second_scale = second, second_scale, first, first_scale
     if not program.output.dtype.is_floating_point:
         shift = 0 if isinstance(second, Value) else abs(second)
-        if (
-            program.output.dtype != torch.int64
-            or shift > LARGEST_INTEGER
-            or abs(first_scale * second_scale) > 1
-        ):
+        if program.output.dtype != torch.int64 or shift > LARGEST_INTEGER or abs(first_scale * second_scale) > 1:
             raise Unsupported(f"{program.node.name} has no fast path for these integers")
     if not isinstance(second, Value):
         return affine(program, program.in_lanes(first), first_scale, second * second_scale)

@@ -25,11 +25,7 @@ def _dropout(
     train: bool = True,
 ) -> Buffer | View:
     if not is_active(p, training and train):
-        return (
-            affine(program, program.in_lanes(input), 0.0)
-            if p == 1 and training and train
-            else program.find(input)
-        )
+        return affine(program, program.in_lanes(input), 0.0) if p == 1 and training and train else program.find(input)
     x = program.in_lanes(input)
     y = program.result(x.rows, x.samples, x)
     mask = (

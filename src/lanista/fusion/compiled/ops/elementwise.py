@@ -12,12 +12,15 @@ import numpy as np
 import torch
 
 from lanista.fusion.compiled import lanes
-from lanista.fusion.compiled.kernel import Kernel, inline
+from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lowering import FLAT, Buffer, Lowering, View, numbers
 from lanista.fusion.compiled.program import Slot
 from lanista.fusion.compiled.spans import Floats, Vectors
 from lanista.fusion.compiled.vectors import Vector, splat, where
 from lanista.graph.capture import Value
+
+formula: Any = None
+"""Stands, in the two templates below, for the formula of each kernel made from them."""
 
 
 @Kernel
@@ -32,22 +35,21 @@ def _gated_product(x: Vectors, slope: Vectors, product: Vectors) -> None:
         product[index] = where(slope[index] == 0.0, 0.0, x[index] * slope[index])
 
 
+def _unary(x: Vectors, y: Vectors, slopes: Vectors, settings: Floats) -> None:
+    a, b = splat(settings[0]), splat(settings[1])
+    for index in range(len(y)):
+        y[index], slope = formula(x[index], a, b)
+        if len(slopes):
+            slopes[index] = slope
+
+
 class Unary:
     """Decorates `formula(x, a, b) -> (y, slope)`, where `a` and `b` are settings."""
 
     chain = _product
 
     def __init__(self, formula: Callable[..., Any]) -> None:
-        formula = inline(formula)
-
-        def kernel(x: Vectors, y: Vectors, slopes: Vectors, settings: Floats) -> None:
-            a, b = splat(settings[0]), splat(settings[1])
-            for index in range(len(y)):
-                y[index], slope = formula(x[index], a, b)
-                if len(slopes):
-                    slopes[index] = slope
-
-        self.kernel = Kernel(kernel, formula.__name__)
+        self.kernel = Kernel(_unary, formula)
 
     def __call__(self, program: Lowering, x: Buffer, a: float = 0.0, b: float = 0.0) -> Buffer:
         y = program.result(x.rows, x.samples, x)
@@ -63,21 +65,20 @@ class Gate(Unary):
     chain = _gated_product
 
 
+def _binary(x: Vectors, y: Vectors, z: Vectors, x_slopes: Vectors, y_slopes: Vectors) -> None:
+    for index in range(len(z)):
+        z[index], x_slope, y_slope = formula(x[index], y[index])
+        if len(x_slopes):
+            x_slopes[index] = x_slope
+        if len(y_slopes):
+            y_slopes[index] = y_slope
+
+
 class Binary:
     """Decorates `formula(x, y) -> (z, slope in x, slope in y)`."""
 
     def __init__(self, formula: Callable[..., Any]) -> None:
-        formula = inline(formula)
-
-        def kernel(x: Vectors, y: Vectors, z: Vectors, x_slopes: Vectors, y_slopes: Vectors) -> None:
-            for index in range(len(z)):
-                z[index], x_slope, y_slope = formula(x[index], y[index])
-                if len(x_slopes):
-                    x_slopes[index] = x_slope
-                if len(y_slopes):
-                    y_slopes[index] = y_slope
-
-        self.kernel = Kernel(kernel, formula.__name__)
+        self.kernel = Kernel(_binary, formula)
 
     def __call__(self, program: Lowering, x: Buffer, y: Buffer) -> Buffer:
         z = program.result(x.rows, x.samples, x, y)
@@ -156,16 +157,12 @@ def broadcast(program: Lowering, *operands: Any, shape: tuple[int, ...] | None =
 def expanded(program: Lowering, operand: Any, shape: tuple[int, ...], samples: int) -> Buffer:
     rows = math.prod(shape) // samples
     if not isinstance(operand, Value):
-        return program.take(
-            program.spread(Buffer(numbers(operand), 1, FLAT), samples), np.zeros(rows, np.int64)
-        )
+        return program.take(program.spread(Buffer(numbers(operand), 1, FLAT), samples), np.zeros(rows, np.int64))
     if samples == 1 or program.is_batched(operand):
         x = program.in_lanes(operand)
         if x.rows == rows:
             return x
-        if samples > 1 and (
-            len(shape) != len(operand.shape) or shape[0] != operand.shape[0] or shape[0] % samples
-        ):
+        if samples > 1 and (len(shape) != len(operand.shape) or shape[0] != operand.shape[0] or shape[0] % samples):
             raise program.mixes_samples()
         given, wanted = (per_sample(size, samples) for size in (operand.shape, shape))
         return program.take(x, np.broadcast_to(np.arange(x.rows).reshape(given), wanted).ravel())

@@ -29,9 +29,7 @@ def _embedding(
     y = program.result(indices.rows * width, indices.samples, table)
     sizes = indices.samples, indices.rows, width
     program.emit(_look_up, indices.data, table.data, y.data, *sizes)
-    program.on_backward(y)(
-        lambda dy: program.emit_gradients(_scatter, indices.data, dy, table, *sizes, padding)
-    )
+    program.on_backward(y)(lambda dy: program.emit_gradients(_scatter, indices.data, dy, table, *sizes, padding))
     return y
 
 
@@ -59,9 +57,7 @@ def _look_up(indices: Floats, table: Floats, y: Vectors, samples: int, rows: int
 
 
 @Kernel
-def _scatter(
-    indices: Floats, dy: Vectors, table: Floats, samples: int, rows: int, width: int, padding: int
-) -> None:
+def _scatter(indices: Floats, dy: Vectors, table: Floats, samples: int, rows: int, width: int, padding: int) -> None:
     block, entries = new_block(), len(table) // width
     for index in range(len(table)):
         table[index] = 0.0

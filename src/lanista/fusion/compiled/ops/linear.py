@@ -24,9 +24,7 @@ def _linear(program: Lowering, input: Value, weight: Value, bias: Value | None =
 def _matmul(program: Lowering, input: Value, other: Value) -> Buffer:
     if len(other.shape) > 2:
         raise Unsupported("matmul has a fast path only for a matrix of weights on the right")
-    return linear(
-        program, program.in_lanes(input), program.flat(other), None, input.shape[-1], transposed=True
-    )
+    return linear(program, program.in_lanes(input), program.flat(other), None, input.shape[-1], transposed=True)
 
 
 def linear(
@@ -62,9 +60,7 @@ def linear(
         # These sum over samples, so they take the lanes across features instead.
         depth = x.samples * repeats
         dy_lines, dy_stride = lines(dy, outputs)
-        program.emit_gradients(
-            matmul, _ONE, dy_lines, bias, None, 1, outputs, depth, 0, 0, LANES, dy_stride, 0, LANES
-        )
+        program.emit_gradients(matmul, _ONE, dy_lines, bias, None, 1, outputs, depth, 0, 0, LANES, dy_stride, 0, LANES)
         if weight.needs_gradient:
             sides = (dy_lines, dy_stride, outputs), (*lines(x.data, inputs), inputs)
             (left, left_stride, height), (right, right_stride, width) = sides[::-1] if transposed else sides

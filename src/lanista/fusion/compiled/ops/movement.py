@@ -100,9 +100,7 @@ class _Numbering:
             base, rows = Buffer(numbers(value), 1, FLAT), np.zeros((), np.int64)
         elif program.is_batched(value):
             found = program.find(value)
-            base, line = (
-                (found.base, found.rows) if isinstance(found, View) else (found, np.arange(found.rows))
-            )
+            base, line = (found.base, found.rows) if isinstance(found, View) else (found, np.arange(found.rows))
             samples = np.arange(1, program.samples + 1)[:, None] << self.ROW_BITS
             rows = (samples + line).reshape(value.shape)
         else:

@@ -84,9 +84,7 @@ def _layer_forward(
         shrink = 1.0 / sqrt(variance / size + eps[0])
         moments[2 * panel], moments[2 * panel + 1] = mean, shrink
         for row in range(size):
-            y[start + row] = (x[start + row] - mean) * shrink * _or_else(weight, row, 1.0) + _or_else(
-                bias, row, 0.0
-            )
+            y[start + row] = (x[start + row] - mean) * shrink * _or_else(weight, row, 1.0) + _or_else(bias, row, 0.0)
 
 
 @Kernel
@@ -127,7 +125,7 @@ def _batch_norm(
 ) -> Buffer:
     x, scale, shift = program.in_lanes(input), program.flat(weight), program.flat(bias)
     repeats, channels, positions = program.along(x, input.shape, 1)
-    running = [value and program.flat(value).data for value in (running_mean, running_var)]
+    running: list[Any] = [value and program.flat(value).data for value in (running_mean, running_var)]
     if training:
         for value, data in zip((running_mean, running_var), running, strict=True):
             if value is not None and (value.constant or data is not value.tensor):
@@ -150,9 +148,7 @@ def _batch_forward(
     # A loop for each stage, so that the long chain of one channel's arithmetic overlaps the next one's.
     if training:
         for channel in range(channels):
-            moments[channel] = (
-                _channel_sum(x, channel, channels, repeats, positions, samples, 0.0, False) / count
-            )
+            moments[channel] = _channel_sum(x, channel, channels, repeats, positions, samples, 0.0, False) / count
         for channel in range(channels):
             mean = moments[channel]
             squares = _channel_sum(x, channel, channels, repeats, positions, samples, mean, True)

@@ -41,9 +41,7 @@ class Reduction:
         return self.program.spread(self.program.total(x), 1) if self.across_samples else x
 
     def mean(self, x: Buffer, correction: float = 0) -> Buffer:
-        return affine(
-            self.program, self.sum(x), 1 / (self.count - correction) if self.count > correction else math.nan
-        )
+        return affine(self.program, self.sum(x), 1 / (self.count - correction) if self.count > correction else math.nan)
 
     def undo(self, reduced: Buffer) -> Buffer:
         """Broadcast a result back over the dimensions that were summed."""
@@ -116,18 +114,14 @@ def _softmax(
     if dim is None:
         dim = 0 if len(input.shape) in (0, 1, 3) else 1
     x = program.in_lanes(input)
-    return softmax(
-        program, x, *program.along(x, input.shape, dim)[1:], logarithm=program.node.name != "softmax"
-    )
+    return softmax(program, x, *program.along(x, input.shape, dim)[1:], logarithm=program.node.name != "softmax")
 
 
 def softmax(program: Lowering, x: Buffer, size: int, inner: int, logarithm: bool) -> Buffer:
     y = program.result(x.rows, x.samples, x)
     shares = x.blank() if logarithm else y.data
     program.emit(_softmax_forward, x.data, shares, y.data if logarithm else None, size, inner)
-    program.on_backward(y)(
-        lambda dy: program.emit_gradients(_softmax_backward, shares, dy, x, size, inner, logarithm)
-    )
+    program.on_backward(y)(lambda dy: program.emit_gradients(_softmax_backward, shares, dy, x, size, inner, logarithm))
     return y
 
 
@@ -149,9 +143,7 @@ def _softmax_forward(x: Vectors, shares: Vectors, logarithms: Vectors, size: int
 
 
 @Kernel
-def _softmax_backward(
-    shares: Vectors, dy: Vectors, dx: Vectors, size: int, inner: int, logarithm: int
-) -> None:
+def _softmax_backward(shares: Vectors, dy: Vectors, dx: Vectors, size: int, inner: int, logarithm: int) -> None:
     for block in range(0, len(dx), size * inner):
         for start in range(block, block + inner):
             summed = splat(0.0)

@@ -1,0 +1,42 @@
+"""Trimming the fixed costs of a first search in a process, which can exceed all its training."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector, which would scan all of PyTorch several times during a large import."""
+    if not gc.isenabled() or gc.get_freeze_count():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This files the new objects with the oldest, without scanning them.
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
+
+
+@contextlib.contextmanager
+def without_loading_dynamo() -> Iterator[None]:
+    """Make or save an optimizer without importing `torch._dynamo`, which takes a second and 150 MB.
+
+    PyTorch imports it only to hide these methods from a compiler that, not being loaded, is not running. It
+    remembers each hidden form in an attribute, so for now the plain function stands in for that form.
+    """
+    from torch.optim import Optimizer
+
+    methods = () if "torch._dynamo" in sys.modules else (Optimizer.add_param_group, Optimizer.state_dict)
+    functions = [getattr(method, "__wrapped__", method) for method in methods]
+    for function in functions:
+        vars(function)["__dynamo_disable"] = function
+    try:
+        yield
+    finally:
+        for function in functions:
+            vars(function).pop("__dynamo_disable", None)
