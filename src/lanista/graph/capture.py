@@ -177,8 +177,8 @@ class Recorder(TorchFunctionMode):
             for tensor in produced:
                 self._define(tensor, constant=True)
         elif not produced:
-            if not (all_constant and operands):
-                self._refuse(f"Python code depends on a tensor's value ({node.name})")
+            if not all_constant:
+                self._refuse(f"Python code depends on a tensor's value, or adds a hook ({node.name})")
         elif node.name not in self._wanted:
             self._refuse(f"{node.name} has no fast path")
         elif not written and any(result is tensor for tensor in tensors):

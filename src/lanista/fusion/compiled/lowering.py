@@ -230,7 +230,7 @@ class Lowering:
     def place(self, rows: int, parts: list[tuple[Buffer, np.ndarray, np.ndarray]], add: bool = False) -> Buffer:
         """A buffer in which each part `(x, sources, targets)` sets, or adds to, some rows."""
         y = self.result(rows, parts[0][0].samples, *(part[0] for part in parts))
-        moves = [(x, *(np.ascontiguousarray(table, np.int64) for table in tables)) for x, *tables in parts]
+        moves: list[Any] = [(x, *(np.ascontiguousarray(table, np.int64) for table in tables)) for x, *tables in parts]
         for index, (x, sources, targets) in enumerate(moves):
             self.emit(lanes.move_rows, x.data, y.data, sources, targets, y.groups, add and not index, add)
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import SGD
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.kernel import Kernel
@@ -17,38 +16,10 @@ from lanista.fusion.compiled.lowering import Lowering, numbers
 from lanista.fusion.compiled.program import STEP, Port, Slot
 from lanista.fusion.compiled.spans import Doubles, Floats, Longs, load, store
 from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat, sqrt
+from lanista.fusion.optimizers import GROUP_WIDTH
 
 SETTINGS = Port("settings")
 """For each step of a run, or once for all of them: the numbers of each parameter group."""
-_GROUP_WIDTH = 5
-_FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differentiable")
-
-
-def obstacle(optimizer: Any) -> str | None:
-    """Why the kernels cannot stand in for this optimizer, if they cannot."""
-    if type(optimizer) not in (SGD, Adam, AdamW):
-        return f"the optimizer {type(optimizer).__name__} has no fast path"
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    if hooked or wrapped or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-        return "the optimizer's step has a hook or a wrapper"
-    return None
-
-
-def structure(optimizer: Any) -> list[Any]:
-    """What a program takes for granted about an optimizer."""
-    return [
-        (*map(id, group["params"]), *map(group.get, _FLAGS), bool(group.get("momentum")))
-        for group in optimizer.param_groups
-    ]
-
-
-def settings(optimizer: Any) -> list[float]:
-    row: list[float] = []
-    for group in optimizer.param_groups:
-        rates = group.get("betas") or (group["momentum"], group["dampening"])
-        row += map(float, (group["lr"], group["weight_decay"], *rates, group.get("eps", 0.0)))
-    return row
 
 
 def lower_clipping(
@@ -68,7 +39,7 @@ def lower_clipping(
 
 
 def lower_update(program: Lowering, optimizer: Any, gradients: dict[Tensor, Slot]) -> None:
-    width = _GROUP_WIDTH * len(optimizer.param_groups)
+    width = GROUP_WIDTH * len(optimizer.param_groups)
     for number, group in enumerate(optimizer.param_groups):
         for weight in filter(gradients.__contains__, group["params"]):
             state = optimizer.state[weight]
@@ -78,7 +49,7 @@ def lower_update(program: Lowering, optimizer: Any, gradients: dict[Tensor, Slot
                 SETTINGS,
                 STEP,
                 width,
-                number * _GROUP_WIDTH,
+                number * GROUP_WIDTH,
                 group["maximize"],
             )
             if type(optimizer) is SGD:

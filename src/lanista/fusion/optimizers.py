@@ -1,0 +1,37 @@
+"""Reading the user's optimizer, for back ends that take its steps for it."""
+
+from typing import Any
+
+from torch.optim import SGD, Adam, AdamW
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+GROUP_WIDTH = 5
+_FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differentiable")
+
+
+def obstacle(optimizer: Any) -> str | None:
+    """Why a back end cannot stand in for this optimizer, if they cannot."""
+    if type(optimizer) not in (SGD, Adam, AdamW):
+        return f"the optimizer {type(optimizer).__name__} has no fast path"
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if hooked or wrapped or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return "the optimizer's step has a hook or a wrapper"
+    return None
+
+
+def structure(optimizer: Any) -> list[Any]:
+    """What a captured step takes for granted about an optimizer."""
+    return [
+        (*map(id, group["params"]), *map(group.get, _FLAGS), bool(group.get("momentum")))
+        for group in optimizer.param_groups
+    ]
+
+
+def settings(optimizer: Any) -> list[float]:
+    """For each group: rate, decay, the two betas (or momentum and dampening), and epsilon."""
+    row: list[float] = []
+    for group in optimizer.param_groups:
+        rates = group.get("betas") or (group["momentum"], group["dampening"])
+        row += map(float, (group["lr"], group["weight_decay"], *rates, group.get("eps", 0.0)))
+    return row

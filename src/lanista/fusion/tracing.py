@@ -1,0 +1,261 @@
+"""What every fast path shares: capturing steps, noticing when they go stale, and falling back.
+
+The first batch of each mode and shape runs in PyTorch, under a recorder. If a back end accepts the recording
+and gives the same result, that pass is forgotten and the back end takes the step again. If not, the pass was
+simply a step of the reference trainer. So user code with side effects never runs for nothing.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Container, Generator, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_modules
+from torch.utils import _pytree as pytree
+
+from lanista.errors import Unsupported
+from lanista.fusion import optimizers
+from lanista.graph.bytecode import is_library_module
+from lanista.graph.capture import Graph, Recorder
+from lanista.graph.reachable import PythonState
+from lanista.runtime.seeding import seed_everything
+from lanista.training.batches import Chunk, TableChunk, map_tensors
+from lanista.training.dropout import CounterDropout
+from lanista.training.learner import Learner, Work
+from lanista.training.losses import fit_targets
+
+Step = TypeVar("Step")
+Fused = Generator["Future[Any] | None", None, tuple[Any, list[Tensor]]]
+"""Work that returns the sum of its steps' losses, and each of the graph's outputs over all its batches."""
+
+# A first pass may differ from the rest, by filling a cache or a lazy layer, so a refusal gets one more try.
+_ATTEMPTS = 2
+_MOST_SHAPES = 64
+# A step that takes less is never the slower one, and is too short to time.
+_MEASURABLE_SECONDS = 3e-3
+
+
+@dataclass
+class Capture:
+    """One recorded pass, over batch `first` of `chunk`. In training, the weights still hold its gradients."""
+
+    chunk: TableChunk
+    first: int
+    training: bool
+    has_loss: bool
+    """Whether the graph's first output is the loss."""
+    buffers_before: dict[Tensor, Tensor]
+    graph: Graph = field(init=False)
+    results: list[Any] = field(init=False)
+    """What PyTorch gave for the graph's outputs."""
+    seconds_allowed: float = math.inf
+    """A back end that takes longer for this pass is not worth using."""
+
+
+@dataclass
+class Steps:
+    """Batches of a chunk from `first` on, one for each key."""
+
+    chunk: TableChunk
+    first: int
+    keys: np.ndarray
+    """The uint64 from which each step's dropout masks derive."""
+    settings: list[float] = field(default_factory=list)
+    """`optimizers.settings` for each step, end to end, or once if they do not change."""
+
+
+@dataclass
+class _Mode:
+    """What is known of training, or of evaluation, for as long as `state` and `optimizer` stay the same."""
+
+    state: PythonState
+    optimizer: list[Any]
+    refusals: dict[Hashable, int]
+    steps: dict[Hashable, Any] = field(default_factory=dict)
+    output_structures: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class TracingLearner(Learner, ABC, Generic[Step]):
+    wanted: Container[str]
+    """The torch calls that the back end may be able to run."""
+
+    def __init__(self, *args: Any, measure: bool) -> None:
+        """With `measure`, a fast path is dropped if PyTorch was faster."""
+        super().__init__(*args)
+        self._measure = measure
+        self._modes: dict[bool, _Mode] = {}
+        self._state_may_differ = True
+        # A hand-written step() could touch the model, so it cannot be run ahead of the back end.
+        schedule = getattr(self.scheduler, "step", None)
+        self._schedules_ahead = is_library_module(getattr(schedule, "__module__", "torch"))
+
+    @abstractmethod
+    def _compile(self, capture: Capture) -> Step:
+        """A step that was checked against the capture, with the buffers put back. Else raise Unsupported."""
+
+    @abstractmethod
+    def _run(self, step: Step, steps: Steps) -> Fused: ...
+
+    def _is_current(self, step: Step) -> bool:
+        """Whether whatever `step` copied from the model is unchanged."""
+        return True
+
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self._state_may_differ = True
+
+    def begin_evaluation(self) -> None:
+        super().begin_evaluation()
+        self._state_may_differ = True
+
+    def _train(self, chunk: Chunk, first: int = 0) -> Work:
+        while first < chunk.steps:
+            if not isinstance(chunk, TableChunk) or not self._is_worth_trying(chunk, training=True):
+                self._note_loose(chunk)
+                yield from super()._train(chunk, first)
+                return
+            step = self._modes[True].steps.get(_shape_of(chunk)) or self._capture_training(chunk, first)
+            if step is None:
+                first += 1
+                yield None
+                continue
+            count = chunk.steps - first if self._schedules_ahead or not self.steps_scheduler else 1
+            yield from self._train_fused(step, chunk, first, count)
+            first += count
+
+    def _train_fused(self, step: Step, chunk: TableChunk, first: int, count: int) -> Work:
+        keys = self.step_key(np.arange(count, dtype=np.uint64))
+        steps = Steps(chunk, first, keys, optimizers.settings(self.optimizer))
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        if self.steps_scheduler:
+            for _ in range(count - 1):
+                self.schedule_step()
+                steps.settings += optimizers.settings(self.optimizer)
+        else:
+            self.steps += count - 1
+        loss_sum, _ = yield from self._run(step, steps)
+        self.schedule_step()
+        self._loss_sum += loss_sum * chunk.batch_size
+        self._examples += count * chunk.batch_size
+        self._state_may_differ |= not self._schedules_ahead
+        self.fused = True
+
+    def _predict(self, chunk: Chunk, first: int = 0) -> Work:
+        while first < chunk.steps:
+            if not isinstance(chunk, TableChunk) or not self._is_worth_trying(chunk, training=False):
+                self._note_loose(chunk)
+                yield from super()._predict(chunk, first)
+                return
+            if step := self._modes[False].steps.get(_shape_of(chunk)) or self._capture_evaluation(chunk, first):
+                yield from self._predict_fused(step, chunk, first)
+                return
+            first += 1
+
+    def _predict_fused(self, step: Step, chunk: TableChunk, first: int) -> Work:
+        count = chunk.steps - first
+        keys = self.evaluation_key(np.arange(count, dtype=np.uint64))
+        loss_sum, parts = yield from self._run(step, Steps(chunk, first, keys))
+        structure = self._modes[False].output_structures[_shape_of(chunk)]
+        outputs = pytree.tree_unflatten(parts, structure) if parts else None
+        targets = chunk.targets(first, self.placement)
+        if self.task.step is None:
+            targets = fit_targets(self._loss_name, outputs, targets)
+        self._add_prediction(loss_sum / count, outputs, targets, count * chunk.batch_size, count)
+
+    def _note_loose(self, chunk: Chunk) -> None:
+        self._state_may_differ = True
+        if not isinstance(chunk, TableChunk):
+            self.reasons["loose"] = "its batches hold more than tensors with a row for each example"
+
+    def _is_worth_trying(self, chunk: TableChunk, training: bool) -> bool:
+        """Whether the chunk has a step, or may get one. Steps that have gone stale are dropped first."""
+        if training and (obstacle := optimizers.obstacle(self.optimizer)):
+            self.reasons["optimizer"] = obstacle
+            return False
+        mode, shape = self._modes.get(training), _shape_of(chunk)
+        if mode is not None and mode.refusals.get(shape, 0) >= _ATTEMPTS:
+            return False
+        if mode is None or self._state_may_differ:
+            state, optimizer = self._python_state(), optimizers.structure(self.optimizer)
+            is_stale = mode is None or state.difference(mode.state) or optimizer != mode.optimizer
+            if mode is None or is_stale or not all(map(self._is_current, mode.steps.values())):
+                mode = self._modes[training] = _Mode(state, optimizer, mode.refusals if mode else {})
+            self._state_may_differ = False
+        if shape not in mode.steps and len(mode.steps) + len(mode.refusals) >= _MOST_SHAPES:
+            self.reasons["shapes"] = f"its batches come in more than {_MOST_SHAPES} shapes"
+            return False
+        return True
+
+    def _python_state(self) -> PythonState:
+        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
+        return PythonState(self.model, self.loss_function, self.task.step, hooks)
+
+    def _begin_capture(self, chunk: TableChunk, first: int, training: bool) -> tuple[Capture, Recorder, Any]:
+        batch = chunk.batch(first, self.placement)
+        buffers = {buffer: buffer.clone() for buffer in self.model.buffers() if type(buffer) is Tensor}
+        capture = Capture(chunk, first, training, training or self.task.step is not None, buffers)
+        recorder = Recorder(pytree.tree_leaves(batch), self._modes[training].state.tensors, self.wanted)
+        return capture, recorder, batch
+
+    def _capture_training(self, chunk: TableChunk, first: int) -> Step | None:
+        capture, recorder, batch = self._begin_capture(chunk, first, training=True)
+        start = time.perf_counter()
+        with self._stepping(batch, chunk):
+            with recorder:
+                loss = self.forward(batch)[0]
+            capture.graph = recorder.finish([loss])
+            capture.results = [self._backward(loss)]
+        self._clip()
+        step = self._adopt(capture, recorder.problem, time.perf_counter() - start)
+        if step is None:
+            self.optimizer.step()
+            self._count_step(capture.results[0], chunk.batch_size)
+        for parameter in self._parameters:
+            parameter.grad = None
+        return step
+
+    def _capture_evaluation(self, chunk: TableChunk, first: int) -> Step | None:
+        capture, recorder, batch = self._begin_capture(chunk, first, training=False)
+        seed_everything(self.evaluation_key())
+        start = time.perf_counter()
+        with torch.no_grad(), CounterDropout(), recorder:
+            result = self.forward(batch, with_loss=False)
+        parts, structure = pytree.tree_flatten(result[1] if self.task.metrics or not capture.has_loss else [])
+        capture.results = [result[0], *parts] if capture.has_loss else parts
+        capture.graph = recorder.finish(capture.results)
+        self._modes[False].output_structures[_shape_of(chunk)] = structure
+        step = self._adopt(capture, recorder.problem, time.perf_counter() - start)
+        if step is None:
+            loss, outputs, targets = map_tensors(Tensor.detach, result)
+            self._add_prediction(loss, outputs, targets, chunk.batch_size)
+        return step
+
+    def _adopt(self, capture: Capture, problem: str | None, seconds: float) -> Step | None:
+        mode, shape = self._modes[capture.training], _shape_of(capture.chunk)
+        if self._measure:
+            capture.seconds_allowed = max(seconds, _MEASURABLE_SECONDS)
+        try:
+            if problem:
+                raise Unsupported(problem)
+            if changed := mode.state.difference(self._python_state()):
+                raise Unsupported(f"its forward pass changes Python state ({changed})")
+            mode.steps[shape] = self._compile(capture)
+        except Exception as error:
+            refusal = str(error) if isinstance(error, Unsupported) else f"it could not be compiled ({error!r})"
+            mode.refusals[shape] = mode.refusals.get(shape, 0) + 1
+            self.reasons[capture.training, shape] = refusal if capture.training else f"in evaluation, {refusal}"
+            self._state_may_differ = True
+            return None
+        self.reasons.pop((capture.training, shape), None)
+        mode.refusals.pop(shape, None)
+        return mode.steps[shape]
+
+
+def _shape_of(chunk: TableChunk) -> Hashable:
+    return chunk.batch_size, chunk.table.layout
