@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from benchmarks.sides import CORES, SIDES
-from benchmarks.workloads import WORKLOADS, adamw
+from benchmarks.workloads import WORKLOADS
 from lanista import Choose
 
 
@@ -27,14 +27,17 @@ def sample_candidates(workload, seed):
     rng, candidates = random.Random(seed), []
     for _ in range(workload.candidates):
         choose = Choose(lambda decision: decision.sample(rng))
-        adamw(workload.network(choose).parameters(), choose)
+        workload.optimizer(workload.network(choose).parameters(), choose)
         candidates.append({decision.name: value for decision, value in choose.trace})
     return candidates
 
 
 def run_side(options):
     """In the child: time one side, from loaded data to its last result."""
+    # On one thread, because a fork must not inherit a pool of them.
+    torch.set_num_threads(1)
     workload = WORKLOADS[options.workloads[0]](options.data)
+    torch.set_num_threads(CORES)
     candidates = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
@@ -70,17 +73,19 @@ def measure(side, name, candidates, options, environment=None):
 
 
 def search_flops(workload, candidates):
-    """The multiplications and additions in all the matrix products of the search."""
+    """The multiplications and additions in the search's matrix products, less frozen features."""
     from torch.utils.flop_counter import FlopCounterMode
 
-    total = 0
+    total, inputs = 0, [part[:2] for part in workload.valid[:-1]]
+    inputs = workload.frozen_features(*inputs) if workload.frozen_features else inputs
+    examples = len(workload.train[0] if isinstance(workload.train, tuple) else workload.train)
     for choices in candidates:
-        model = workload.network(Choose.fixed(choices))
+        model = (workload.after_features or workload.network)(Choose.fixed(choices))
         with FlopCounterMode(display=False) as counter:
-            outputs = model(*(part[:2] for part in workload.train[:-1]))
+            outputs = model(*inputs)
             forward = counter.get_total_flops()
             outputs.sum().backward()
-        total += (counter.get_total_flops() * len(workload.train[0]) + forward * len(workload.valid[0])) / 2
+        total += (counter.get_total_flops() * examples + forward * len(workload.valid[0])) / 2
     return total * workload.epochs
 
 

@@ -4,11 +4,9 @@ import multiprocessing
 import os
 
 import torch
-from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 import lanista
-from benchmarks.workloads import adamw
 from lanista import Choose
 
 CORES = len(os.sched_getaffinity(0))
@@ -29,10 +27,26 @@ def in_processes(work, count):
         assert process.exitcode == 0
 
 
-def step(model, optimizer, batch):
-    optimizer.zero_grad()
-    cross_entropy(model(*batch[:-1]), batch[-1]).backward()
-    optimizer.step()
+def trainer(workload, model, choose, **options):
+    """A function that takes one step on a batch."""
+    optimizer = workload.optimizer([weight for weight in model.parameters() if weight.requires_grad], choose, **options)
+    scheduler = workload.step_scheduler and workload.step_scheduler(optimizer, choose)
+
+    def step(batch):
+        optimizer.zero_grad()
+        workload.loss(model(*batch[:-1]), batch[-1]).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+
+    return step
+
+
+def accuracy(model, batches):
+    model.eval()
+    with torch.inference_mode():
+        right = [model(*batch[:-1]).argmax(-1) == batch[-1] for batch in batches]
+    return torch.cat(right).float().mean().item()
 
 
 def with_optuna(workload, candidates, folder, device, processes):
@@ -43,27 +57,22 @@ def with_optuna(workload, candidates, folder, device, processes):
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = JournalStorage(JournalFileBackend(str(folder / "optuna.log")))
     study = optuna.create_study(storage=storage, study_name="search", direction="maximize")
-    for index in range(len(candidates)):
-        study.enqueue_trial({"candidate": index})
+
+    def batches(data, shuffle):
+        loader = DataLoader(TensorDataset(*data) if isinstance(data, tuple) else data, workload.batch_size, shuffle)
+        return ([part.to(device) for part in batch] for batch in loader)
 
     def objective(trial):
-        choose = Choose.fixed(candidates[trial.suggest_int("candidate", 0, len(candidates) - 1)])
+        choose = Choose.fixed(candidates[trial.number])
         model = workload.network(choose).to(device)
-        optimizer = adamw(model.parameters(), choose)
-        train = DataLoader(TensorDataset(*workload.train), workload.batch_size, shuffle=True)
-        valid = DataLoader(TensorDataset(*workload.valid), workload.batch_size)
+        step = trainer(workload, model, choose)
         for epoch in range(workload.epochs):
             model.train()
-            for batch in train:
-                step(model, optimizer, [part.to(device) for part in batch])
-            model.eval()
-            right = 0
-            with torch.no_grad():
-                for *inputs, labels in valid:
-                    outputs = model(*(part.to(device) for part in inputs))
-                    right += (outputs.argmax(1) == labels.to(device)).sum().item()
-            trial.report(right / len(valid.dataset), epoch)
-        return right / len(valid.dataset)
+            for batch in batches(workload.train, shuffle=True):
+                step(batch)
+            score = accuracy(model, batches(workload.valid, shuffle=False))
+            trial.report(score, epoch)
+        return score
 
     left = FORK.Semaphore(len(candidates))
 
@@ -77,30 +86,61 @@ def with_optuna(workload, candidates, folder, device, processes):
 
 
 def as_an_expert(workload, candidates, folder, device, processes):
-    """Tensors indexed in memory, a fused optimizer, and validation in one pass."""
+    """Tensors indexed in memory, a fused optimizer, channels-last, and frozen features computed once."""
     accuracies, taken = FORK.Array("d", len(candidates)), FORK.Value("i", 0)
+    train, valid = workload.train, workload.valid
+    if workload.frozen_features:
+        train, valid = with_features(workload, [train, valid], folder, device, processes)
+
+    def placed(parts):
+        parts = [part.to(device) for part in parts]
+        return [part.contiguous(memory_format=torch.channels_last) if part.ndim == 4 else part for part in parts]
+
+    def batches(data):
+        if not isinstance(data, list):
+            return map(placed, DataLoader(data, workload.batch_size, shuffle=True))
+        order = torch.randperm(len(data[0]), device=device)
+        return zip(*(part[order].split(workload.batch_size) for part in data), strict=True)
 
     def work():
-        train, valid = ([part.to(device) for part in data] for data in (workload.train, workload.valid))
+        examples = placed(train) if isinstance(train, tuple) else train
+        size = len(valid[0]) if valid[0][0].numel() < 32 else 256
+        validation = list(zip(*(part.split(size) for part in placed(valid)), strict=True))
         while True:
             with taken.get_lock():
                 index, taken.value = taken.value, taken.value + 1
             if index >= len(candidates):
                 return
             choose = Choose.fixed(candidates[index])
-            model = workload.network(choose).to(device)
-            optimizer = adamw(model.parameters(), choose, fused=True)
+            model = (workload.after_features or workload.network)(choose).to(device)
+            if valid[0].ndim == 4:
+                model.to(memory_format=torch.channels_last)
+            step = trainer(workload, model, choose, fused=True)
             for _ in range(workload.epochs):
                 model.train()
-                order = torch.randperm(len(train[0]), device=device)
-                for batch in zip(*(part[order].split(workload.batch_size) for part in train), strict=True):
-                    step(model, optimizer, batch)
-                model.eval()
-                with torch.inference_mode():
-                    accuracies[index] = (model(*valid[:-1]).argmax(1) == valid[-1]).float().mean().item()
+                for batch in batches(examples):
+                    step(batch)
+                accuracies[index] = accuracy(model, validation)
 
     in_processes(work, processes)
     return list(accuracies)
+
+
+def with_features(workload, data_sets, folder, device, processes):
+    """The data sets with frozen features for inputs. In a process of its own, as a fork must find no threads."""
+
+    def work():
+        torch.set_num_threads(processes)
+        results = []
+        for *inputs, labels in data_sets:
+            batches = zip(*(part.to(device).split(64) for part in inputs), strict=True)
+            with torch.no_grad():
+                features = [workload.frozen_features(*batch) for batch in batches]
+            results.append((*(torch.cat(parts).cpu() for parts in zip(*features, strict=True)), labels))
+        torch.save(results, folder / "features.pt")
+
+    in_processes(work, 1)
+    return torch.load(folder / "features.pt", mmap=True)
 
 
 def with_lanista(workload, candidates, folder, device, processes):
@@ -108,8 +148,10 @@ def with_lanista(workload, candidates, folder, device, processes):
     task = lanista.Task(
         train=workload.train,
         valid=workload.valid,
-        loss=cross_entropy,
-        optimizer=adamw,
+        loss=workload.loss,
+        optimizer=workload.optimizer,
+        scheduler=workload.step_scheduler,
+        scheduler_interval="step",
         metrics=["accuracy"],
         epochs=workload.epochs,
         batch_size=workload.batch_size,

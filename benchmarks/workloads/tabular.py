@@ -1,42 +1,20 @@
-"""The searches that are timed, in plain PyTorch as a user would write them."""
+"""Dense networks on tables."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
 
 import pandas as pd
 import torch
 from torch import nn
 
+from benchmarks.workloads.workload import Workload, codes, split
+
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh}
-
-
-@dataclass
-class Workload:
-    network: Callable
-    train: tuple
-    valid: tuple
-    batch_size: int
-    candidates: int
-    epochs: int
-
-
-def adamw(parameters, choose, **options):
-    rate, decay = choose.float("lr", 3e-4, 3e-2, log=True), choose.float("decay", 1e-5, 1e-1, log=True)
-    return torch.optim.AdamW(parameters, lr=rate, weight_decay=decay, **options)
 
 
 def standardised(frame, train_rows):
     values = torch.tensor(frame.to_numpy(), dtype=torch.float32).contiguous()
     return (values - values[:train_rows].mean(0)) / values[:train_rows].std(0)
-
-
-def split(columns, train_rows):
-    return tuple(column[:train_rows] for column in columns), tuple(column[train_rows:] for column in columns)
-
-
-def codes(column):
-    return torch.tensor(pd.factorize(column, sort=True)[0])
 
 
 def small_mlp(data: Path):
@@ -98,4 +76,25 @@ def wide_mlp(data: Path):
     return Workload(network, *split((numbers, categories, labels), 26_000), 256, candidates=32, epochs=6)
 
 
-WORKLOADS = {"small-mlp": small_mlp, "wide-mlp": wide_mlp}
+class EarlyExit(nn.Module):
+    """Skips its second block whenever the first is confident, which no recording can replay."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.Dropout(0.1))
+        self.second = nn.Sequential(nn.Linear(width, width), nn.ReLU())
+        self.head = nn.Linear(width, 26)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        outputs = self.head(hidden)
+        if outputs.softmax(1).amax(1).mean() > 0.8:
+            return outputs
+        return self.head(hidden + self.second(hidden))
+
+
+def branching(data: Path):
+    def network(choose):
+        return EarlyExit(choose("width", [64, 128, 256]))
+
+    return dataclasses.replace(small_mlp(data), network=network, candidates=32)
