@@ -24,7 +24,7 @@ def label(option: Any) -> Any:
         return list(map(label, option))
     if isinstance(option, dict):
         return {str(key): label(value) for key, value in option.items()}
-    if type(option).__module__ == "numpy":
+    if type(option).__module__ == "numpy" and hasattr(option, "tolist"):
         return label(option.tolist())
     name = getattr(option, "__name__", None)
     return name if isinstance(name, str) else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(option))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from lanista.errors import UsageError
 from lanista.graph.reachable import Reachable
@@ -93,11 +93,9 @@ def task_parts(task: Task) -> dict[str, Any]:
 def _data(data: Any, name: str) -> Any:
     if isinstance(data, DataLoader):
         order = data.batch_size, data.drop_last, type(data.sampler), getattr(data.sampler, "indices", None)
-        return (
-            _data(data.dataset, name) if hasattr(data.dataset, "__len__") else data.dataset,
-            order,
-            data.collate_fn,
-        )
+        # A loader also takes plain sequences, whose items only its collate_fn understands.
+        is_dataset = isinstance(data.dataset, Dataset) and hasattr(data.dataset, "__len__")
+        return _data(data.dataset, name) if is_dataset else data.dataset, order, data.collate_fn
     source = None if data is None else as_source(data, name)
     if isinstance(source, Table):
         return source.columns

@@ -10,10 +10,11 @@ from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends, Fuse
+from lanista.graph.bytecode import is_library_module
 from lanista.runtime.devices import CPU, borrowed, device_of, resolve_device
 from lanista.runtime.threads import KernelThreads, finish
 from lanista.space.choose import Choose
-from lanista.space.decisions import Decision, choices_of
+from lanista.space.decisions import Decision
 from lanista.study.fingerprint import Fingerprint, refusal, task_parts
 from lanista.study.folder import PathLike, absolute, write_whole, writing_to
 from lanista.training import saving
@@ -53,17 +54,17 @@ def train(
         raise UsageError("This version of Lanista trains a model on one device, so parallel must be None.")
     seed, home = whole_number("seed", seed, 0), device_of(model)
     backends = Backends(fuse, deterministic, resolve_device(home if device is None and home != CPU else device))
-    feed = Feed(task, seed)
+    feed, given = Feed(task, seed), _given(model, choices)
     with contextlib.ExitStack() as stack:
         for context in (borrowed(backends.device), feed.reading()):
             stack.enter_context(context)
         if backends.device != home:
             stack.callback(model.to, home)
         threads = stack.enter_context(KernelThreads(1))
-        run = _Run(backends.learner(model, task, _choose(model, choices), seed, threads))
+        run = _Run(backends.learner(model, task, _choose(given), seed, threads))
         if path is not None:
             stack.enter_context(writing_to(absolute(path)))
-            run.resume(absolute(path) / CHECKPOINT)
+            run.resume(absolute(path) / CHECKPOINT, given)
         if not run.learner.finished:
             finish(fit([run], feed))
     learner = run.learner
@@ -77,8 +78,10 @@ def evaluate(
 ) -> dict[str, float]:
     """The task's loss and metrics over all of `data`, by default its validation set."""
     _check(model, task)
+    if data is None and task.valid is None:
+        raise UsageError("The Task has no validation data, so give the data to score: evaluate(model, task, data).")
     reader = Reader(task.valid if data is None else data, "data", whole_number("seed", seed, 0), shuffle=False)
-    predictor = Predictor(model, task, _choose(model, choices), seed, None)
+    predictor = Predictor(model, task, _choose(_given(model, choices)), seed, None)
     modes = {module: module.training for module in model.modules()}
     with borrowed(predictor.placement.device):
         try:
@@ -98,9 +101,11 @@ def _check(model: Any, task: Any) -> None:
         raise UsageError(f"Expected an nn.Module and a Task, not {type(model).__name__} and {type(task).__name__}.")
 
 
-def _choose(model: nn.Module, choices: Mapping[str, Any] | None) -> Choose:
-    given = saving.CHOICES.get(model, {}) if choices is None else choices
+def _given(model: nn.Module, choices: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return saving.CHOICES.get(model, {}) if choices is None else choices
 
+
+def _choose(given: Mapping[str, Any]) -> Choose:
     def answer(decision: Decision) -> Any:
         if decision.name not in given:
             raise UsageError(
@@ -112,6 +117,12 @@ def _choose(model: nn.Module, choices: Mapping[str, Any] | None) -> Choose:
     return Choose(answer)
 
 
+def _architecture(module: nn.Module) -> Any:
+    """What training leaves as it is. The description of a user's own layer might show a trained value."""
+    shapes = [weight.shape for weight in module.parameters(recurse=False) if not nn.parameter.is_lazy(weight)]
+    return type(module), shapes, is_library_module(type(module).__module__) and module.extra_repr()
+
+
 class _Run:
     """The one member of the cohort."""
 
@@ -121,10 +132,10 @@ class _Run:
         self._checkpoints = saving.Checkpointer()
         self._drifting: list[str] = []
 
-    def resume(self, file: Path) -> None:
+    def resume(self, file: Path, choices: Mapping[str, Any]) -> None:
         learner = self.learner
-        layers = [(name, type(module)) for name, module in learner.model.named_modules()]
-        settings = {"model": layers, "seed": learner.seed, "choices": choices_of(learner.choose.trace)}
+        layers = [(name, _architecture(module)) for name, module in learner.model.named_modules()]
+        settings = {"model": layers, "seed": learner.seed, "choices": sorted(choices.items())}
         self._file, self._fingerprint = file, Fingerprint(task_parts(learner.task) | settings)
         if file.exists():
             state = saving.unpack(file.read_bytes())

@@ -1,6 +1,7 @@
 """Batches, and chunks: runs of batches that are prepared once and read by many candidates."""
 
 import functools
+import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,8 +37,13 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 def as_tensor(array: Any, name: str) -> Tensor:
     """A tensor of the numbers in `array`, sharing its memory where that is possible."""
     if not isinstance(array, Tensor):
+        if hasattr(array, "toarray"):
+            raise UsageError(f"{name} is sparse. Pass its .toarray(), or a Dataset that makes one row dense at a time.")
         try:
             values = np.asarray(array)
+            # A data frame whose columns have different types gives objects.
+            if values.dtype == object and all(isinstance(value, numbers.Real | np.bool_) for value in values.flat):
+                values = np.array(values.tolist())
             array = torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
             raise UsageError(

@@ -92,13 +92,16 @@ class Reader:
             yield from self._seeded(_collated(self.source, lines), number)
             return
         assert isinstance(self.source, Batches)
+        loader = self.source.iterable
+        if isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is None:
+            iter(loader)  # starting its workers draws a random number that no later pass would
         if self._generators:
             # A loader with its own generator has the order that reading it from the start would give.
             while len(self._generator_states) <= number:
                 for _ in self._batches(batch_size, len(self._generator_states) - 1):
                     pass
             self._set_generators(number)
-        yield from self._seeded(self.source.iterable, number)
+        yield from self._seeded(loader, number)
         if len(self._generator_states) == number + 1:
             self._generator_states.append([generator.get_state() for generator in self._generators])
 

@@ -81,13 +81,7 @@ class LossGuard(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and tensors and id(tensors[0]) in self._from_targets:
             self._from_targets[id(result)] = result
-            if id(tensors[0]) in self._label_ids and name in (
-                "long",
-                "squeeze",
-                "reshape",
-                "view",
-                "flatten",
-            ):
+            if id(tensors[0]) in self._label_ids and name in ("long", "squeeze", "reshape", "view", "flatten"):
                 self._label_ids.add(id(result))
         return result
 
@@ -101,6 +95,9 @@ class LossGuard(TorchFunctionMode):
         elif name in _MODULES.values():
             if first.shape != second.shape and second.ndim:
                 raise _broadcast_error(first, second)
+            # With weights or no reduction, other labels may be masked out.
+            if name.startswith("binary") and kwargs.get("weight") is None and kwargs.get("reduction") != "none":
+                _check_binary_labels(second)
         elif name in _ARITHMETIC:
             outputs, targets = (second, first) if id(first) in self._from_targets else (first, second)
             involved = outputs.grad_fn is not None and id(targets) in self._from_targets
@@ -120,6 +117,15 @@ def _check_labels(labels: list[int], classes: int, ignored: int) -> None:
             f"Label {wrong[-1]} is out of range: the model has {classes} outputs, so labels must be whole "
             f"numbers from 0 to {classes - 1}. Renumber the labels from 0, or give the last layer an output "
             "for each class."
+        )
+
+
+def _check_binary_labels(labels: Tensor) -> None:
+    wrong = labels[(labels < -1e-3) | (labels > 1.001)]
+    if len(wrong):
+        raise TrialError(
+            f"Label {float(wrong[0]):g} is out of range: binary cross-entropy needs labels from 0 to 1. Renumber "
+            "the two classes as 0 and 1, or use cross_entropy for more."
         )
 
 

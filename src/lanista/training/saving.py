@@ -71,11 +71,12 @@ def pack(tree: Any) -> bytes:
 def unpack(data: bytes) -> Any:
     try:
         tensors = safetensors.torch.load(data)
-    except safetensors.SafetensorError as error:
-        raise LanistaError(f"The saved weights are damaged: {error}") from None
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-    if int(header["format_version"]) > FORMAT_VERSION:
-        raise LanistaError("These weights were saved by a newer Lanista. Upgrade to read them.")
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        if int(header["format_version"]) > FORMAT_VERSION:
+            raise LanistaError("These weights were saved by a newer Lanista. Upgrade to read them.")
+        tree = json.loads(header["tree"])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise LanistaError(f"The saved weights are damaged, or were not saved by Lanista: {error!r}") from None
 
     def decode(item: Any) -> Any:
         if not isinstance(item, dict):
@@ -89,7 +90,7 @@ def unpack(data: bytes) -> Any:
             return {key: decode(value) for key, value in content}
         return (list if kind == "list" else tuple)(map(decode, content))
 
-    return decode(json.loads(header["tree"]))
+    return decode(tree)
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -112,7 +113,10 @@ def load_model_state(model: nn.Module, state: dict[str, Any]) -> None:
         if found.removeprefix("Lazy") != saved.removeprefix("Lazy"):
             raise LanistaError(f"The space now builds {found} at {path!r}, where the saved model had {saved}.")
     unused_lazy = {name: value for name, value in model.state_dict().items() if nn.parameter.is_lazy(value)}
-    model.load_state_dict(unused_lazy | state["weights"])
+    try:
+        model.load_state_dict(unused_lazy | state["weights"])
+    except RuntimeError as error:
+        raise LanistaError(f"The saved weights do not fit the model that is built now. {error}") from error
     device = device_of(model)
     for path, saved in state["modules"].items():
         for name, value in saved["attributes"].items():
