@@ -6,6 +6,7 @@ They are fresh interpreters, because a fork inherits locks and thread pools in w
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -109,7 +110,9 @@ def _run(connection: Connection, parent: int, start_method: str, main: Callable[
             time.sleep(0.2)
         os._exit(1)
 
+    # Ctrl-C reaches the whole process group. A worker that ended first would seem to have crashed.
+    signal.signal(signal.SIGINT, lambda *_: None)
     threading.Thread(target=watch_parent, daemon=True).start()
     multiprocessing.set_start_method(start_method, force=True)
-    with contextlib.suppress(KeyboardInterrupt, EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError):
         main(_Parent(connection), *args)

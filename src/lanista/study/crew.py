@@ -18,7 +18,7 @@ from lanista.runtime.devices import borrowed
 from lanista.runtime.threads import KernelThreads
 from lanista.study.folder import UNFINISHED
 from lanista.study.ledger import Ledger
-from lanista.study.problem import Outlook, Problem, Report, Ticket
+from lanista.study.problem import Failure, Outlook, Problem, Report, Ticket
 from lanista.study.runner import Runner
 from lanista.training.feed import Feed
 from lanista.training.task import Task
@@ -127,6 +127,9 @@ class _Desk:
     def cannot_start(self, cause: str) -> None:
         self._crew.give_up(f"a worker could not load it ({cause})")
 
+    def abort(self, failure: Failure) -> None:
+        self._ledger.abort(failure.error)
+
     def close(self) -> None:
         self._is_closing = True
         self._worker.kill()
@@ -137,7 +140,7 @@ class _Desk:
             code = self._worker.serve(self)
             if not self.is_ready and not self._is_closing:
                 self.cannot_start(f"exit code {code}")
-            for number in () if self._is_closing else self._held:
+            for number in () if self._is_closing or self._ledger.fatal else self._held:
                 error = TrialError(f"The process training it died with exit code {code}: a crash, or lack of memory.")
                 self._ledger.report(Report(number, "failed").failed(error))
         except BaseException as error:
@@ -157,6 +160,9 @@ def _work(desk: Any, payload: Path, cores: int) -> None:
         import torch._dynamo  # noqa: F401  (any optimizer imports it, which should not hold up a claimed trial)
     with borrowed(problem.backends.device), KernelThreads(1) as threads:
         runner = Runner(problem, feed, desk, threads, cores)
-        while True:
-            if not runner.advance(kernel_threads=1):
-                desk.idle()
+        try:
+            while True:
+                if not runner.advance(kernel_threads=1):
+                    desk.idle()
+        except Exception as error:  # of the data, say: a candidate's own errors never get this far
+            desk.abort(Failure.of(error))

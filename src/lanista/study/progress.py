@@ -1,6 +1,7 @@
 """The live display of a search."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ class Status:
             parts.append(f"{failed} failed")
         if rate:
             parts.append(f"{rate:.1f}/s" if rate >= 1 else f"{_duration(1 / rate)} each")
-        estimates = [self._timeout - elapsed] if self._timeout else []
+        estimates = [self._timeout - elapsed] if self._timeout and self._timeout < math.inf else []
         estimates += [(self._total - done) / rate] if self._total and rate else []
         if estimates and self._study.stop_reason is None:
             parts.append(f"{_duration(max(0.0, min(estimates)))} left")

@@ -12,6 +12,7 @@ from lanista.space.choose import Choose, FixedAnswers
 from lanista.space.decisions import Answer, Decision, choices_of
 from lanista.study.problem import Failure, Problem
 from lanista.study.trial import Trial
+from lanista.training.batches import Chunk
 from lanista.training.feed import Feed
 from lanista.training.learner import Learner
 
@@ -35,7 +36,7 @@ class Proposer:
         self._budget = math.inf if budget is None else budget
         self._trials = list(trials)
         self._batch: Iterator[Proposal] = iter(())
-        self._batch_gave_a_trial = True
+        self._batch_was_useful = True
         self._dropped_in_a_row = 0
         for trial in trials:
             self.explored.add([(decisions[name], value) for name, value in trial.choices.items()])
@@ -50,11 +51,15 @@ class Proposer:
             return None
         answer = _Remembered(FixedAnswers(proposal) if isinstance(proposal, Mapping) else proposal)
         self._dropped_in_a_row += 1
+        # A finite strategy may offer its whole list again. Any other may do better next time.
+        self._batch_was_useful |= not self._strategy.finite
         if self.explored.contains(answer):
             return None
         choose, failure = Choose(answer), None
+        # Read out here, because an error in the data is no fault of this candidate.
+        sample = self._feed.sample if self._feed is not None and self._feed.task.step is not None else None
         try:
-            self._rehearse(choose)
+            self._rehearse(choose, sample)
         except Invalid as invalid:
             self.first_invalid = self.first_invalid or invalid
             self.explored.add(choose.trace)
@@ -66,7 +71,7 @@ class Proposer:
         if not self.explored.add(choose.trace):
             return None
         self._trials.append(Trial(len(self._trials), choices_of(choose.trace)))
-        self._batch_gave_a_trial, self._dropped_in_a_row = True, 0
+        self._batch_was_useful, self._dropped_in_a_row = True, 0
         return self._trials[-1], failure
 
     def _next_proposal(self, wanted: int) -> Proposal | None:
@@ -80,15 +85,15 @@ class Proposer:
             proposal = next(self._batch, None)
             if proposal is not None:
                 return proposal
-            if not self._batch_gave_a_trial:
+            if not self._batch_was_useful:
                 self.end_reason = "the strategy had no more candidates"
                 break
             count = int(min(wanted, self._budget - len(self._trials)))
             progress = Progress(self._problem.seed, self._trials, self.explored)
-            self._batch, self._batch_gave_a_trial = iter(self._strategy.propose(count, progress)), False
+            self._batch, self._batch_was_useful = iter(self._strategy.propose(count, progress)), False
         return None
 
-    def _rehearse(self, choose: Choose) -> None:
+    def _rehearse(self, choose: Choose, sample: Chunk | None) -> None:
         """Run all the user code that may ask for a decision."""
         problem = self._problem
         model = rehearse(problem.space, choose, problem.seed)
@@ -96,12 +101,12 @@ class Proposer:
             return
         task = self._feed.task
         learner = functools.partial(Learner, task=task, choose=choose, seed=problem.seed)
-        if task.step is None:
+        if sample is None:
             learner(model, device=None)
             return
         del model
         own_copy = build(problem.space, choices_of(choose.trace), problem.seed, rehearsed=True)
-        learner(own_copy, device=problem.backends.device).rehearse(self._feed.sample)
+        learner(own_copy, device=problem.backends.device).rehearse(sample)
 
 
 class _Remembered:

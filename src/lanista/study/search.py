@@ -68,7 +68,7 @@ def search(
     cores = core_count() if workers is None else whole_number("workers", workers)
     # Processes would only take turns on one accelerator.
     patience = 0.0 if workers else _SECONDS_BEFORE_WORKERS if backends.device.type == "cpu" else math.inf
-    listeners = [callbacks] if callable(callbacks) else list(callbacks or ())
+    listeners = _checked_callbacks(callbacks)
     feed = Feed(task, problem.seed) if isinstance(task, Task) else None
     fingerprint = _fingerprint(problem)
 
@@ -102,6 +102,13 @@ def _checked_strategy(strategy: Any) -> Strategy:
     if strategy is not None and not isinstance(strategy, Strategy):
         raise UsageError(f"strategy must come from lanista.strategies, such as Grid(), not {strategy!r}.")
     return strategy or Random()
+
+
+def _checked_callbacks(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    if not all(map(callable, listed)):
+        raise UsageError(f"callbacks must be a list of functions callback(study, trial), not {callbacks!r}.")
+    return listed
 
 
 def _check(problem: Problem, timeout: Any, backend: str) -> None:

@@ -27,6 +27,7 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
+_FACTS = {"maximize", "minimize", "seed", "fingerprint", "drifting", "stop_reason", "notes"}
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Categorical, Integer, Continuous)}
 
 
@@ -59,6 +60,8 @@ def read(folder: Path) -> Contents | None:
                     f"{FORMAT_VERSION}. Upgrade Lanista."
                 )
             if not version:
+                if database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                    raise sqlite3.DatabaseError("another program wrote it")
                 return None
             facts = {name: json.loads(text) for name, text in database.execute("SELECT * FROM facts")}
             decisions = {
@@ -67,6 +70,8 @@ def read(folder: Path) -> Contents | None:
             }
             rows = [json.loads(text) for (text,) in database.execute("SELECT json FROM trials ORDER BY number")]
             trials = [Trial(**row | {"choices": _decode(row["choices"])}) for row in rows]
+            if (facts and _FACTS - facts.keys()) or any(trial.number != index for index, trial in enumerate(trials)):
+                raise sqlite3.DatabaseError("some of its rows are missing")
     except (sqlite3.DatabaseError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise LanistaError(f"{folder / DATABASE} cannot be read as a study: {error}") from None
     return Contents(facts, decisions, trials) if facts else None

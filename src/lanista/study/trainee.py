@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
-from lanista.errors import TrialError
+from lanista.errors import LanistaError, TrialError
 from lanista.study.problem import Outlook, Problem, Report, Ticket
 from lanista.study.trial import State
 from lanista.training import saving
@@ -19,8 +20,7 @@ class Trainee:
         self._best_weights: bytes | None = None
         self._best_metrics: dict[str, float] = {}
         self._started, self._earlier_seconds = time.monotonic(), 0.0
-        if ticket.checkpoint is not None:
-            state = saving.unpack(ticket.checkpoint)
+        if state := _readable(ticket.checkpoint):
             saving.load_learner_state(learner, state)
             self._best_weights, self._best_metrics = state["best_weights"], state["best_metrics"]
             self._earlier_seconds = state["seconds"]
@@ -73,3 +73,11 @@ class Trainee:
             self._seconds,
             tensors,
         )
+
+
+def _readable(checkpoint: bytes | None) -> Any:
+    """A power cut can damage a checkpoint. Training the trial from its start gives the same result."""
+    try:
+        return checkpoint and saving.unpack(checkpoint)
+    except LanistaError:
+        return None

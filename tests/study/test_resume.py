@@ -1,0 +1,195 @@
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import toys
+
+import lanista
+
+KILLED = """
+    import json, os, signal, sys, time
+    import torch
+    from torch import nn
+    import lanista, toys
+
+    epochs = 0
+
+    def doom(outputs, targets):
+        global epochs
+        epochs += 1
+        if os.path.exists("doomed") and epochs == 10:
+            time.sleep(1.1)  # so that a checkpoint is due
+        if os.path.exists("doomed") and epochs == 11:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 0
+
+    task = toys.task(
+        optimizer=lambda parameters, choose: torch.optim.AdamW(parameters, choose.float("lr", 0.01, 0.1)),
+        scheduler=lambda optimizer, choose: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
+        scheduler_interval="step",
+        metrics=[doom],
+        epochs=4,
+    )
+    for path in sys.argv[2:]:
+        study = lanista.search(
+            lambda choose: nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), toys.network(choose)),
+            task, minimize="loss", trials=6, keep="all", workers=1, deterministic=True,
+            fuse=json.loads(sys.argv[1]), path=path,
+        )
+        print(epochs)
+"""
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_killed_search_resumes_to_the_result_of_an_uninterrupted_one(python, fuse):
+    Path("doomed").touch()
+    assert python(KILLED, json.dumps(fuse), "killed").wait(300) == -signal.SIGKILL
+    before = lanista.load("killed")
+    assert before.stop_reason is None
+    assert any(trial.state == "running" and trial.history for trial in before.trials)
+    Path("doomed").unlink()
+    epochs_on_resuming = int(toys.output_of(python(KILLED, json.dumps(fuse), "killed", "whole")).split()[0])
+    resumed = lanista.load("killed")
+    assert epochs_on_resuming == 24 - sum(len(trial.history) for trial in before.trials)
+    assert resumed.summary == "6 complete"
+    assert toys.outcomes(resumed) == toys.outcomes(lanista.load("whole"))
+    files = [{file.name: file.read_bytes()[-400:] for file in Path(run).glob("*.safe*")} for run in ("killed", "whole")]
+    assert files[0] == files[1] and len(files[0]) == 6
+
+
+@pytest.mark.parametrize("at", [1, 6])
+def test_a_keyboard_interrupt_leaves_nothing_running_and_the_same_call_resumes(at):
+    calls = []
+
+    def interrupt(outputs, targets):
+        calls.append(None)
+        if len(calls) == at:
+            raise KeyboardInterrupt
+        return 0
+
+    task = toys.task(metrics=[interrupt])
+    with pytest.raises(KeyboardInterrupt):
+        toys.search(problem=task, path="run")
+    stopped = lanista.load("run")
+    assert [trial.state for trial in stopped.trials] == ["complete"] * ((at - 1) // 2) + ["paused"]
+    assert stopped.stop_reason == "KeyboardInterrupt was raised"
+    assert toys.outcomes(toys.search(problem=task, path="run")) == toys.outcomes(toys.search(problem=task))
+
+
+def test_raising_trials_trains_only_the_new_ones():
+    trained = []
+    for trials in (2, 2, 5, 3):
+        study = toys.search(trials=trials, path="run", callbacks=lambda study, trial: trained.append(trial.number))
+    assert trained == [0, 1, 2, 3, 4]
+    assert toys.outcomes(study) == toys.outcomes(toys.search(trials=5))
+
+
+CELL = """
+import dataclasses
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+import lanista, toys
+
+WIDTH = 8
+UNUSED = 1
+calls = 0
+pretrained = toys.mlp(seed=1)[0]
+
+@dataclasses.dataclass
+class Settings:
+    smoothing: float = 0.1
+
+settings = Settings()
+
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.stem, self.head = pretrained, nn.Sequential(nn.Linear(8, width), nn.Linear(width, 3))
+
+    def forward(self, x):
+        return self.head(self.stem(x).relu())
+
+def space(choose):
+    global calls
+    calls += 1
+    return Net(WIDTH * choose("factor", [1, 2, 3]))
+
+def loss(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets, label_smoothing=settings.smoothing)
+
+task = toys.task(
+    train=toys.blobs(48),
+    valid=DataLoader(TensorDataset(*toys.blobs(30, seed=2)), 10),
+    loss=loss,
+    optimizer=lambda parameters, choose: torch.optim.SGD(parameters, lr=0.1),
+    epochs=1,
+)
+
+def run(**more):
+    return toys.search(space, task, minimize="loss", seed=0, path="run", **more)
+"""
+
+
+def notebook(old="", new=""):
+    assert old in CELL
+    namespace = {"__name__": "__main__"}
+    exec(compile(CELL.replace(old, new, 1), "<cell>", "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("[1, 2, 3]", "[1, 2, 4]", "space builder"),
+        ("WIDTH = 8", "WIDTH = 9", "space builder (through WIDTH)"),
+        (".relu()", ".tanh()", "space builder (through Net.forward)"),
+        ("mlp(seed=1)", "mlp(seed=2)", "space builder (through pretrained)"),
+        ("settings.smoothing)", "settings.smoothing) * 2", "loss"),
+        ("Settings()", "Settings(0.2)", "loss (through Settings.smoothing)"),
+        ("lr=0.1", "lr=0.2", "optimizer"),
+        ("optim.SGD", "optim.Adam", "optimizer"),
+        ("blobs(48)", "blobs(48, seed=5)", "train data"),
+        ("seed=2))", "seed=3))", "valid data"),
+        ("epochs=1", "epochs=2", "epochs"),
+        ('minimize="loss"', 'maximize="loss"', "direction"),
+        ("seed=0", "seed=1", "seed"),
+    ],
+)
+def test_an_edit_is_refused_by_name(old, new, named):
+    before = toys.outcomes(notebook()["run"](trials=2))
+    edited = notebook(old, new)["run"]
+    with pytest.raises(lanista.UsageError, match=re.escape(f"has changed: {named}. ")):
+        edited(trials=3)
+    assert toys.outcomes(lanista.load("run")) == before
+    assert edited(trials=1, overwrite=True).summary == "1 complete"
+    assert [file.name for file in Path("run").glob("*.safetensors")] == ["weights-0.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", "\n\n# moved down\n"),
+        ("    calls += 1\n", "    calls += 1  # counted\n\n"),
+        ("def space(choose):\n", 'def space(choose):\n    """Documented."""\n'),
+        ("(outputs, targets, label", "(\n        outputs,\n        targets,\n        label"),
+        ("UNUSED = 1", "UNUSED = 2"),
+        ("calls = 0", "calls = 7"),
+    ],
+)
+def test_what_changes_no_result_is_no_edit(old, new):
+    first = notebook()["run"]
+    first(trials=1)
+    before = toys.outcomes(first(trials=2))
+    after = toys.outcomes(notebook(old, new)["run"](trials=3))
+    assert after[:2] == before and len(after) == 3
+
+
+def test_loading_with_an_edited_space_warns_and_a_model_that_no_longer_fits_is_refused():
+    notebook()["run"](trials=1)
+    with pytest.warns(UserWarning, match="through WIDTH"):
+        study = lanista.load("run", notebook("WIDTH = 8", "WIDTH = 9")["space"])
+    with pytest.raises(lanista.LanistaError, match=r"(?s)do not fit.*head\.0\.weight"):
+        study.best.model()
