@@ -12,6 +12,8 @@ import torch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    # The models are tiny, and on a busy machine threads only wait for each other.
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,17 @@
+import contextlib
+import itertools
 import json
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 import toys
+from torch import nn
 
 import lanista
+from lanista.strategies import Grid
 
 KILLED = """
     import json, os, signal, sys, time
@@ -193,3 +198,78 @@ def test_loading_with_an_edited_space_warns_and_a_model_that_no_longer_fits_is_r
         study = lanista.load("run", notebook("WIDTH = 8", "WIDTH = 9")["space"])
     with pytest.raises(lanista.LanistaError, match=r"(?s)do not fit.*head\.0\.weight"):
         study.best.model()
+
+
+def test_an_interrupt_at_any_line_of_the_bookkeeping_loses_nothing():
+    def run(path, interrupt_at=0):
+        lines = itertools.count(1)
+
+        def trace(frame, event, argument):
+            if event == "line" and next(lines) == interrupt_at:
+                raise KeyboardInterrupt
+            return trace if Path(frame.f_code.co_filename).name in ("ledger.py", "store.py") else None
+
+        earlier = sys.gettrace()
+        sys.settrace(trace if interrupt_at else earlier)
+        try:
+            return toys.search(space, lambda model, trial: -trial.number, strategy=Grid(), keep=1, path=path)
+        finally:
+            sys.settrace(earlier)
+
+    def space(choose):
+        return nn.Linear(1, choose("size", [1, 2]))
+
+    whole = run("whole")
+    for line in itertools.count(1):
+        with contextlib.suppress(KeyboardInterrupt):
+            run(str(line), interrupt_at=line)
+            break
+        resumed = run(str(line))
+        assert toys.outcomes(resumed) == toys.outcomes(whole)
+        toys.assert_same_weights(resumed.best.model(), whole.best.model())
+    assert line > 100
+
+
+def test_an_untouched_script_with_everyday_globals_resumes_in_another_process(python, monkeypatch):
+    pytest.importorskip("pandas")
+    script = """
+        import argparse, enum, functools, logging, pathlib, re, sys, typing
+        import numpy as np, pandas, torch, toys
+
+        class Kind(enum.Enum):
+            SMALL = 1
+
+        class Shape(typing.NamedTuple):
+            width: int
+
+        @functools.lru_cache
+        def cached(name):
+            return name in {"ab", "cd", "ef"}
+
+        class Rows(torch.utils.data.Dataset):
+            def __init__(self):
+                self.frame = pandas.DataFrame({"day": pandas.date_range("2020-01-01", periods=8), "name": "x"})
+                self.random = np.random.default_rng()
+
+            def __len__(self):
+                return len(self.frame)
+
+            def __getitem__(self, index):
+                return self.random.normal(size=4), index % 3
+
+        THINGS = [
+            Kind, Shape(3), {"relu", "tanh", "gelu"}, logging.getLogger(__name__), re.compile("a"), object(),
+            argparse.Namespace(rate=0.1), pathlib.Path("data"), np.array(["a"]), torch.eye(2).to_sparse(),
+            torch.tensor(True), torch.ones(2).bfloat16(), torch.ones(4)[::4], torch.ones(1).expand(3), sys.stderr,
+            pandas.Timestamp("2020-01-01"), torch.arange(6).view(2, 3)[:1, 1], torch.ones(0, 3),
+        ]
+
+        def space(choose):
+            assert THINGS and cached("ab")
+            return toys.network(choose)
+
+        print(toys.search(space, toys.task(train=Rows()), trials=int(sys.argv[1]), path="run").summary)
+    """
+    for trials in ("1", "2"):
+        monkeypatch.setenv("PYTHONHASHSEED", trials)
+        assert toys.output_of(python(script, trials)) == f"{trials} complete\n"

@@ -277,3 +277,11 @@ def test_a_timeout_pauses_a_long_trial_which_later_goes_on_from_its_checkpoint()
 def test_mistakes(settings, message):
     with pytest.raises(lanista.UsageError, match=message):
         toys.search(**settings)
+
+
+@pytest.mark.parametrize("form", [lambda x, y: (x, y), lambda x, y: list(zip(x, y, strict=True))])
+def test_a_batch_size_that_leaves_no_batch_fails_only_its_candidate(form):
+    task = toys.task(train=form(*toys.blobs()), drop_last=True, batch_size=lambda choose: choose("batch", [16, 64, 8]))
+    study = toys.search(lambda choose: toys.mlp(), task, strategy=Grid())
+    assert [trial.state for trial in study.trials] == ["complete", "failed", "complete"]
+    assert "drop_last leaves no batch of 64" in study.trials[1].error

@@ -138,3 +138,9 @@ def test_an_error_in_the_users_code_arrives_as_itself(settings):
     with pytest.raises(TypeError, match="'int' has no len") as caught:
         toys.search(problem=toys.task(**settings), trials=2)
     assert caught.traceback[-1].name == "buggy"
+
+
+@pytest.mark.parametrize("fuse", [False, "always"])
+def test_batch_norm_on_a_last_batch_of_one_names_the_way_out(fuse):
+    with pytest.raises(ValueError, match="drop_last=True"):
+        lanista.train(nn.BatchNorm1d(4), toys.task(train=toys.blobs(17)), fuse=fuse)

@@ -37,7 +37,8 @@ class _Contents(Reachable):
         if key not in self._digests or np.prod(array.shape) < _LARGE:
             if isinstance(array, Tensor):
                 dense = array.detach().to_dense().cpu().contiguous()
-                content = dense.view(-1).view(torch.uint8).numpy() if dense.numel() else np.empty(0)
+                # A single element counts as contiguous whatever its stride.
+                content = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
             else:
                 content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             self._digests[key] = array, hashlib.sha256(content.data).hexdigest()

@@ -97,10 +97,13 @@ class Ledger:
             self.changed.notify_all()
 
     def pause_all(self) -> None:
+        """An interrupt may have cut any other method short, leaving a trial half claimed or half finished."""
         with self.changed:
-            for number in self.running:
-                self.study.trials[number].state = "paused"
-            self._store.save(self.study.trials[number] for number in self.running)
+            trials = [self.study.trials[number] for number in self.running]
+            for trial in trials:
+                if trial.state == "running":
+                    trial.state, trial.has_weights = "paused", False
+            self._store.save(trials, [self._decisions[name] for trial in trials for name in trial.choices])
             self.running.clear()
 
     def _record(self, trial: Trial, report: Report) -> None:

@@ -43,13 +43,8 @@ class Runner:
         self.is_unfused = not isinstance(problem.task, Task)
         """Whether the latest trial runs in Python, and so uses one core however many there are."""
         self.cores_per_trial: int | None = 1 if problem.backends.deterministic else None
-        self._problem, self._feed, self._office, self._threads, self._cores = (
-            problem,
-            feed,
-            office,
-            threads,
-            cores,
-        )
+        self._problem, self._feed, self._office = problem, feed, office
+        self._threads, self._cores = threads, cores
         self._latest: list[Trainee] = []
         self._has_fused = False
         self._cohorts_started = 0
@@ -89,7 +84,7 @@ class Runner:
         ticket: Ticket | None = first
         weight_bytes = 0
         while ticket is not None:
-            if trainee := self._enrol(ticket, feed.task):
+            if trainee := self._enrol(ticket, feed):
                 by_batch_size[feed.batching_of(trainee.learner.batch_size)].append(trainee)
                 weight_bytes += trainee.learner.weight_bytes
             size -= 1
@@ -100,11 +95,12 @@ class Runner:
             yield from fit(cohort, feed)
         self._latest = []
 
-    def _enrol(self, ticket: Ticket, task: Task) -> Trainee | None:
-        problem = self._problem
+    def _enrol(self, ticket: Ticket, feed: Feed) -> Trainee | None:
+        problem, task = self._problem, feed.task
         try:
             model = build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)
             learner = problem.backends.learner(model, task, Choose.fixed(ticket.choices), problem.seed, self._threads)
+            feed.train.check_batch_size(learner.batch_size)
             return Trainee(problem, ticket, learner, self._report)
         except Exception as error:
             self._office.report(Report(ticket.number, "failed").failed(error))

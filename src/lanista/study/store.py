@@ -98,18 +98,15 @@ class Store:
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
     def save(self, trials: Iterable[Trial], decisions: Iterable[Decision] = ()) -> None:
+        new = {decision.name: decision for decision in decisions if decision.name not in self._saved_decisions}
         with self._database as database:
-            for decision in decisions:
-                if decision.name not in self._saved_decisions:
-                    text = json.dumps(_encode(dataclasses.astuple(decision)))
-                    database.execute(
-                        "REPLACE INTO decisions VALUES (?, ?, ?)",
-                        (decision.name, type(decision).__name__, text),
-                    )
-                    self._saved_decisions.add(decision.name)
+            for name, decision in new.items():
+                text = json.dumps(_encode(dataclasses.astuple(decision)))
+                database.execute("REPLACE INTO decisions VALUES (?, ?, ?)", (name, type(decision).__name__, text))
             for trial in trials:
                 text = json.dumps(trial.as_dict() | {"choices": _encode(trial.choices)})
                 database.execute("REPLACE INTO trials VALUES (?, ?)", (trial.number, text))
+        self._saved_decisions.update(new)
 
     def remove_unused_files(self, trials: list[Trial]) -> None:
         used = {weights_file(self.folder, trial.number) for trial in trials if trial.has_weights}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, default_collate
 
-from lanista.errors import UsageError
+from lanista.errors import TrialError, UsageError
 from lanista.runtime.seeding import derive, seed_everything
 from lanista.training.batches import Chunk, LooseChunk, Table, TableChunk, as_batch, is_tabular
 from lanista.training.sources import Batches, Examples, as_source
@@ -42,6 +42,7 @@ class Reader:
 
     def epochs(self, batch_size: int, first: int, steps: int | None) -> Iterator[Iterator[Chunk]]:
         """Epochs from `first` on: one pass each, or the next `steps` batches of one pass after another."""
+        self.check_batch_size(batch_size)
         if steps is None:
             yield from (self.chunks(batch_size, number) for number in itertools.count(first))
         elif isinstance(self.source, Batches):
@@ -49,8 +50,7 @@ class Reader:
             while True:
                 yield _stack(itertools.islice(batches, steps))
         else:
-            source = self.source
-            count = len(source) if isinstance(source, Table) else len(source.dataset)
+            source, count = self.source, len(self.source)
             lines = self._endless(lambda number: _lines(self._rows(count, batch_size, number)), first * steps)
             for epoch in itertools.count(first):
                 taken = list(itertools.islice(lines, steps))
@@ -59,6 +59,10 @@ class Reader:
                     yield self._table_chunks(source, runs)
                 else:
                     yield _stack(self._seeded(_collated(source, taken), epoch))
+
+    def check_batch_size(self, batch_size: int) -> None:
+        if self._drop_last and not isinstance(self.source, Batches) and batch_size > len(self.source):
+            raise TrialError(f"drop_last leaves no batch of {batch_size} from the {len(self.source)} examples.")
 
     def rewind(self) -> None:
         """Put the generators of the user's loader back as they were found."""
@@ -77,8 +81,6 @@ class Reader:
             if len(self._orders) * count < _ORDER_CACHE_ROWS:
                 self._orders[number] = order
         full = count - count % batch_size
-        if self._drop_last and not full:
-            raise UsageError(f"drop_last leaves no batch of {batch_size} from the {count} examples.")
         runs = [order[:full].view(-1, batch_size), order[full:].view(1, -1)]
         return [run for run in runs[: 1 if self._drop_last else 2] if run.numel()]
 
@@ -88,7 +90,7 @@ class Reader:
 
     def _batches(self, batch_size: int, number: int) -> Iterator[Any]:
         if isinstance(self.source, Examples):
-            lines = _lines(self._rows(len(self.source.dataset), batch_size, number))
+            lines = _lines(self._rows(len(self.source), batch_size, number))
             yield from self._seeded(_collated(self.source, lines), number)
             return
         assert isinstance(self.source, Batches)

@@ -166,7 +166,12 @@ class Learner(Predictor):
 
     def train(self, chunk: Chunk) -> Work:
         self.guard.check_labels(chunk)
-        yield from self._train(chunk)
+        try:
+            yield from self._train(chunk)
+        except ValueError as error:
+            if "more than 1 value per channel" in str(error):
+                error.add_note("Batch norm cannot train on one example. If that is a short last batch: drop_last=True.")
+            raise
         self._loss_sum = float(self._loss_sum)
         if not math.isfinite(self._loss_sum) and not self._weights_are_finite():
             raise TrialError(

@@ -19,6 +19,9 @@ class Examples:
 
     dataset: Any
 
+    def __len__(self) -> int:
+        return len(self.dataset)
+
 
 @dataclass
 class Batches:
