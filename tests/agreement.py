@@ -34,7 +34,8 @@ def projection(outputs, targets):
 
 
 def assert_close(found, expected, name, scale=0.0, tolerance=2e-4):
-    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
+    found, expected = (part.detach().cpu().double() for part in (found, expected))
+    found, expected = (part.masked_fill(expected.isinf() & (found == expected), 0) for part in (found, expected))
     assert found.shape == expected.shape, name
     limit = tolerance * (expected.abs().max() + 0.02 * scale) + 1e-7
     assert (found - expected).abs().max() <= limit, f"{name}: {(found - expected).abs().max()} > {limit}"

@@ -65,11 +65,11 @@ FORWARDS = {
     "depends on a tensor's value": [
         lambda net, h: h if h.mean() > 0 else -h,
         lambda net, h: h * h.mean().item(),
-        lambda net, h: h + float(net.average.sum()),
+        lambda net, h: h + float(net.norm.running_mean.sum()),
     ],
     "random numbers": [lambda net, h: h * random.random(), lambda net, h: h * float(np.random.rand())],
-    "randn_like": [lambda net, h: h + torch.randn_like(h)],
-    "rand has no": [lambda net, h: h * (torch.rand(4) > 0.5)],
+    "(randn_like)": [lambda net, h: h + torch.randn_like(h)],
+    "(rand)": [lambda net, h: h * (torch.rand(4) > 0.5)],
     "changes Python state": [counting, own_generator],
     "custom autograd": [lambda net, h: Reversal.apply(h)],
     "through a view": [through_a_view],
@@ -78,7 +78,7 @@ FORWARDS = {
     "register_hook": [hooking],
     "samples": [lambda net, h: h.flip(0), lambda net, h: h.softmax(0), lambda net, h: h + h[0]],
     "made outside": [lambda net, h: h * torch.from_numpy(np.arange(4, dtype=np.float32))],
-    "double": [lambda net, h: h.double().tanh().float()],
+    "float64": [lambda net, h: h.double().tanh().float()],
     "erfc": [lambda net, h: h.erfc()],
 }
 

@@ -22,7 +22,8 @@ from torch.utils import _pytree as pytree
 from lanista.errors import Unsupported
 from lanista.fusion import optimizers
 from lanista.graph.bytecode import is_library_module
-from lanista.graph.capture import Graph, Recorder
+from lanista.graph.capture import Recorder
+from lanista.graph.graph import Graph, stamp
 from lanista.graph.reachable import PythonState
 from lanista.runtime.seeding import seed_everything
 from lanista.training.batches import Chunk, TableChunk, map_tensors
@@ -78,6 +79,7 @@ class _Mode:
     optimizer: list[Any]
     refusals: dict[Hashable, int]
     steps: dict[Hashable, Any] = field(default_factory=dict)
+    assumed: dict[Tensor, Any] = field(default_factory=dict)
     output_structures: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -97,14 +99,13 @@ class TracingLearner(Learner, ABC, Generic[Step]):
 
     @abstractmethod
     def _compile(self, capture: Capture) -> Step:
-        """A step that was checked against the capture, with the buffers put back. Else raise Unsupported."""
+        """A step that was checked against the capture, with the buffers put back. Else raise Unsupported.
+
+        Any tensor whose contents the step copies goes in the graph's `assumed`.
+        """
 
     @abstractmethod
     def _run(self, step: Step, steps: Steps) -> Fused: ...
-
-    def _is_current(self, step: Step) -> bool:
-        """Whether whatever `step` copied from the model is unchanged."""
-        return True
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
@@ -184,7 +185,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         if mode is None or self._state_may_differ:
             state, optimizer = self._python_state(), optimizers.structure(self.optimizer)
             is_stale = mode is None or state.difference(mode.state) or optimizer != mode.optimizer
-            if mode is None or is_stale or not all(map(self._is_current, mode.steps.values())):
+            if mode is None or is_stale or any(stamp(tensor) != old for tensor, old in mode.assumed.items()):
                 mode = self._modes[training] = _Mode(state, optimizer, mode.refusals if mode else {})
             self._state_may_differ = False
         if shape not in mode.steps and len(mode.steps) + len(mode.refusals) >= _MOST_SHAPES:
@@ -254,6 +255,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
             return None
         self.reasons.pop((capture.training, shape), None)
         mode.refusals.pop(shape, None)
+        mode.assumed.update(capture.graph.assumed)
         return mode.steps[shape]
 
 

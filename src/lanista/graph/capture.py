@@ -6,8 +6,7 @@ writes through aliases, and tensors that came from somewhere it cannot see. It n
 """
 
 import random
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+
+from lanista.graph.attention import SPELT_OUT
+from lanista.graph.graph import Graph, Node, Value, leaves, needed_for, stamp, substitute
 
 # Calls that tell only what a capture is keyed by.
 _METADATA = frozenset(
@@ -50,58 +52,8 @@ _METADATA = frozenset(
 _FACTORIES = frozenset(["arange", "linspace", "zeros", "ones", "full", "eye", "tensor", "as_tensor", "scalar_tensor"])
 _SHAPED_FACTORIES = frozenset(["zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"])
 _PURE = frozenset(["tril", "triu", "cumsum", "sin", "cos", "repeat_interleave", "outer"])
+_READS = frozenset(["bool", "int", "float", "index", "item", "tolist", "equal"])
 _OPERATORS = {"truediv": "div", "itruediv": "div", "iadd": "add", "isub": "sub", "imul": "mul", "ipow": "pow"}
-
-
-@dataclass(slots=True, eq=False)
-class Value:
-    """A tensor in a graph. `tensor` is set if it exists outside the graph: a weight, buffer or constant."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    requires_grad: bool
-    tensor: Tensor | None = None
-    constant: bool = False
-
-
-@dataclass(slots=True)
-class Node:
-    """A torch call. `name` is the same for its function, method, operator and in-place forms."""
-
-    name: str
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: list[Value]
-    updates: bool = False
-    """Whether the call writes to a weight or buffer. It then has no outputs."""
-
-
-@dataclass
-class Graph:
-    inputs: list[Value]
-    nodes: list[Node] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
-
-
-def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """`tree` with each leaf of type `kind` replaced, through the containers that torch calls take."""
-    if isinstance(tree, kind):
-        return replace(tree)
-    if isinstance(tree, tuple | list):
-        items = [substitute(item, kind, replace) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    if isinstance(tree, dict):
-        return {key: substitute(item, kind, replace) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*substitute((tree.start, tree.stop, tree.step), kind, replace))
-    return tree
-
-
-def leaves(tree: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    substitute(tree, kind, found.append)
-    return found
 
 
 def _name_of(function: Any) -> str:
@@ -120,7 +72,8 @@ def _python_generators() -> tuple[Any, ...]:
 class Recorder(TorchFunctionMode):
     """Records the calls made under it. `problem` says why the graph cannot stand for the pass, if so.
 
-    `existing` holds, by id, the tensors that outlive a pass. Recording stops at a call that is not `wanted`.
+    `existing` holds, by id, the tensors that outlive a pass. Recording stops at a call that is not `wanted`,
+    unless that can be spelt out in simpler ones.
     """
 
     def __init__(self, inputs: Sequence[Tensor], existing: Mapping[int, Tensor], wanted: Container[str]):
@@ -128,10 +81,12 @@ class Recorder(TorchFunctionMode):
         self.problem: str | None = None
         self._existing, self._wanted = existing, wanted
         self._values: dict[int, tuple[Value, Tensor, int]] = {}
+        self._stored_memory: set[int] = set()
+        self._generators: Any = None
         self.graph = Graph([self._define(tensor) for tensor in inputs])
 
     def __enter__(self) -> "Recorder":
-        self._generators = _python_generators()
+        self._generators = self._generators or _python_generators()
         return super().__enter__()
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
@@ -142,6 +97,8 @@ class Recorder(TorchFunctionMode):
             self.graph.outputs = [self._read(tensor) for tensor in outputs]
         if _python_generators() != self._generators:
             self._refuse("it draws random numbers from Python or NumPy")
+        if any(tensor in self.graph.changing for tensor, _ in self.graph.assumed):
+            self._refuse("Python code depends on a tensor's value, which it also changes")
         for step in _backward_steps([] if self.problem else outputs):
             if isinstance(step, BackwardCFunction):
                 self._refuse(f"it has a backward hook or a custom autograd function ({step.name()})")  # type: ignore[attr-defined]
@@ -155,12 +112,20 @@ class Recorder(TorchFunctionMode):
         name = _name_of(func)
         if self.problem or name in _METADATA:
             return func(*args, **kwargs)
-        tensors: list[Tensor] = leaves((args, kwargs), Tensor)
-        read_args, read_kwargs = substitute((args, kwargs), Tensor, self._read)
+        if func in SPELT_OUT and name not in self._wanted:
+            with self:
+                result = SPELT_OUT[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        tensors: list[Tensor] = []
+        read = substitute((args, kwargs), Tensor, lambda tensor: tensors.append(tensor) or self._read(tensor))  # type: ignore[func-returns-value]
+        generator = torch.default_generator.get_state()
         result = func(*args, **kwargs)
+        if name != "dropout" and (kwargs.get("generator") or not generator.equal(torch.default_generator.get_state())):
+            self._refuse(f"it draws random numbers ({name})")
         if not self.problem:
             written = [tensor for tensor in tensors if tensor._version != self._values[id(tensor)][2]]
-            self._record(Node(name, func, read_args, read_kwargs, []), result, tensors, written)
+            self._record(Node(name, func, read[0], read[1], []), result, tensors, written)
             for tensor in filter(self._is_stored, written):
                 if id(tensor) in self._values:
                     self._values[id(tensor)] = self._values[id(tensor)][0], tensor, tensor._version
@@ -168,31 +133,41 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, node: Node, result: Any, tensors: list[Tensor], written: list[Tensor]) -> None:
         produced = written if node.name == "setitem" else leaves(result, Tensor)
-        operands: list[Value] = leaves((node.args, node.kwargs), Value)
+        operands = node.operands
         is_pure = node.name in self._wanted or node.name in _FACTORIES or node.name in _PURE
         all_constant = all(operand.constant for operand in operands)
-        if "out" in node.kwargs and node.kwargs["out"] is not None:
+        if node.kwargs.get("out") is not None:
             self._refuse(f"it calls {node.name} with out=")
         elif node.name in _SHAPED_FACTORIES or (all_constant and is_pure and "dropout" not in node.name):
             for tensor in produced:
                 self._define(tensor, constant=True)
         elif not produced:
-            if not all_constant:
-                self._refuse(f"Python code depends on a tensor's value, or adds a hook ({node.name})")
+            self._note_python_read(node)
         elif node.name not in self._wanted:
             self._refuse(f"{node.name} has no fast path")
-        elif not written and any(result is tensor for tensor in tensors):
+        elif not written and any(result is tensor for tensor in tensors) and node.name != "detach":
             pass  # A call with nothing to do, such as dropout in evaluation, returns its operand.
-        elif any(self._is_stored(tensor) for tensor in written if id(tensor) in map(id, produced)):
-            node.updates = True
-            self.graph.nodes.append(node)
         else:
-            for tensor in produced:
-                node.outputs.append(self._define(tensor))
+            node.updates = any(self._is_stored(tensor) for tensor in written if id(tensor) in map(id, produced))
+            node.outputs = [] if node.updates else [self._define(tensor) for tensor in produced]
             self.graph.nodes.append(node)
 
+    def _note_python_read(self, node: Node) -> None:
+        """Python may look at what follows from buffers alone, as a transformer does at its mask."""
+        nodes = needed_for(node.operands, self.graph.nodes, lambda node: False)
+        made = {value for earlier in nodes for value in earlier.outputs}
+        sources = [value for step in (*nodes, node) for value in step.operands if value not in made]
+        is_fixed = all(value.tensor is not None and not value.requires_grad for value in sources)
+        if not is_fixed or node.name not in _READS or any("dropout" in earlier.name for earlier in nodes):
+            if not all(value.constant for value in node.operands):
+                self._refuse(f"Python code depends on a tensor's value, or adds a hook ({node.name})")
+            return
+        for value in sources:
+            if value.tensor is not None and not value.constant:
+                self.graph.assumed.append((value.tensor, stamp(value.tensor)))
+
     def _is_stored(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._existing or id(tensor._base) in self._existing
+        return tensor.untyped_storage().data_ptr() in self._stored_memory
 
     def _define(self, tensor: Tensor, constant: bool = False) -> Value:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
@@ -221,6 +196,7 @@ class Recorder(TorchFunctionMode):
             return Value((), torch.float32, False)
         value = self._define(tensor)
         value.tensor = tensor
+        self._stored_memory.add(tensor.untyped_storage().data_ptr())
         return value
 
     def _refuse(self, reason: str) -> None:

@@ -30,8 +30,8 @@ def _execute(typing_context: Any, code: Any, index: Any) -> Any:
     return types.void(code, types.int64), lower
 
 
-def _interpret(code: Any, instructions: int, steps: int, step: Any, stop: Any) -> None:
-    for number in range(steps):
+def _interpret(code: Any, instructions: int, first: int, last: int, step: Any, stop: Any) -> None:
+    for number in range(first, last):
         if stop[0]:
             return
         step[0] = number
@@ -42,6 +42,4 @@ def _interpret(code: Any, instructions: int, steps: int, step: Any, stop: Any) -
 @functools.cache
 def interpreter() -> Any:
     words = types.int64[::1]
-    return compile_cached(
-        _interpret, "interpret", types.void(words, types.int64, types.int64, words, words), nogil=True
-    )
+    return compile_cached(_interpret, "interpret", types.void(words, *[types.int64] * 3, words, words), nogil=True)

@@ -23,7 +23,7 @@ def gather(table: Floats, picks: Longs, step: Longs, y: Vectors, samples: int, r
 
 @Kernel
 def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, repeats: int, width: int, stride: int) -> None:
-    """The usual layout: a line of `width` floats for each sample and repeat, the lines `stride` apart.
+    """The usual layout: a line of `width` floats for each repeat and sample, the lines `stride` apart.
 
     With a `step`, each step writes after the one before.
     """
@@ -37,7 +37,7 @@ def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, repeats: int, wid
             transpose(block)
             for lane in range(LANES):
                 if sample + lane < samples:
-                    line = ((first + sample + lane) * repeats + repeat) * stride
+                    line = (first + repeat * samples + sample + lane) * stride
                     store(y, line + column, line + stride, block[lane])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from lanista.errors import Unsupported
 from lanista.fusion import checking, optimizers
-from lanista.fusion.compiled.lowering import RULES
+from lanista.fusion.compiled.islands import Wanted
 from lanista.fusion.compiled.step import CompiledStep, Run
 from lanista.fusion.tracing import Capture, Fused, Steps, TracingLearner
 from lanista.runtime.threads import KernelThreads
@@ -16,7 +16,7 @@ _HANDOVER_SECONDS = 2e-4
 
 
 class CompiledLearner(TracingLearner[CompiledStep]):
-    wanted = RULES
+    wanted = Wanted()
 
     def __init__(self, *args: Any, threads: KernelThreads, measure: bool) -> None:
         super().__init__(*args, measure=measure)
@@ -24,7 +24,7 @@ class CompiledLearner(TracingLearner[CompiledStep]):
 
     def _compile(self, capture: Capture) -> CompiledStep:
         step = CompiledStep(capture, self)
-        if not set(step.updated) <= capture.buffers_before.keys():
+        if not capture.graph.changing <= {*capture.buffers_before, *self._parameters}:
             raise Unsupported("it changes a tensor that is not one of the model's buffers")
         key = (self.step_key if capture.training else self.evaluation_key)(np.zeros(1, np.uint64))
         settings = optimizers.settings(self.optimizer) if capture.training else []
@@ -38,10 +38,9 @@ class CompiledLearner(TracingLearner[CompiledStep]):
                 run.without_update()  # the first run also paid for fresh memory
             if step.seconds > capture.seconds_allowed:
                 raise Unsupported("PyTorch was faster than the kernels")
+        for reason in step.islands:
+            self.reasons[reason] = f"{reason}, so that call alone runs in PyTorch"
         return step
-
-    def _is_current(self, step: CompiledStep) -> bool:
-        return all(tensor._version == version for tensor, version in step.copied)
 
     def _run(self, step: CompiledStep, steps: Steps) -> Fused:
         run = Run(step, steps)

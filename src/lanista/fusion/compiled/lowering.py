@@ -6,7 +6,6 @@ emits the forward kernels, and leaves on the tape a function that emits the back
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,61 +14,23 @@ from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes
-from lanista.fusion.compiled.kernel import Function, Kernel
+from lanista.fusion.compiled.buffers import DTYPES, FLAT, Buffer, View, as_floats, in_order
+from lanista.fusion.compiled.kernel import Function
 from lanista.fusion.compiled.program import Instruction, Slot
-from lanista.fusion.compiled.vectors import LANES
-from lanista.graph.capture import Node, Value
+from lanista.graph.graph import Node, Value, stamp
 
 RULES: dict[str, Callable[..., Any]] = {}
-FLAT = 0
-# Integers and booleans travel as float32, which holds them exactly, with room to add them.
-LARGEST_INTEGER = 2**22
-_DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
+ELEMENTWISE: set[str] = set()
+"""The calls that work on each element alone, and so on any layout."""
 
 
-def lowers(*names: str) -> Callable[[Function], Function]:
+def lowers(*names: str, elementwise: bool = False) -> Callable[[Function], Function]:
     def register(rule: Function) -> Function:
         RULES.update(dict.fromkeys(names, rule))
+        ELEMENTWISE.update(names if elementwise else ())
         return rule
 
     return register
-
-
-def as_floats(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point() and tensor.numel() and tensor.long().abs().max() > LARGEST_INTEGER:
-        raise Unsupported(f"it uses integers above {LARGEST_INTEGER:,}")
-    return tensor.detach().to(torch.float32).contiguous()
-
-
-@dataclass(slots=True, eq=False)
-class Buffer:
-    """A tensor in a program, whose elements in order are `rows` for each of `samples`.
-
-    What does not depend on the batch is either one sample, or FLAT: plain floats, as a weight is.
-    """
-
-    data: Any
-    rows: int
-    samples: int
-    needs_gradient: bool = False
-    gradient: Slot | None = None
-
-    @property
-    def groups(self) -> int:
-        return -(-self.samples // LANES)
-
-    def blank(self) -> Slot:
-        """A new temporary of the same size."""
-        return Slot(4 * self.rows * (self.groups * LANES or 1))
-
-
-@dataclass(slots=True, eq=False)
-class View:
-    """Some rows of a buffer, in some order. They are only copied if a kernel needs them."""
-
-    base: Buffer
-    rows: np.ndarray
-    copy: Buffer | None = None
 
 
 class Lowering:
@@ -80,12 +41,14 @@ class Lowering:
         self.instructions: list[Instruction] = []
         self.values: dict[Value, Buffer | View] = {}
         self.weights: dict[Tensor, Buffer] = {}
-        self.copied: list[tuple[Tensor, int]] = []
-        """Stored tensors whose contents are part of the program, with the versions that were read."""
-        self.updated: list[Tensor] = []
-        """Stored tensors that the forward pass writes to."""
+        self.copied: list[tuple[Tensor, Any]] = []
+        """Stored tensors whose contents are part of the program, with the stamps that they had."""
         self.dropout_sites = 0
         self.node: Node
+        self.only_reader: dict[Value, Node] = {}
+        """For the values that a single node reads, that node."""
+        self.absorbed: set[Value] = set()
+        """Results that the rule for their only operand has already computed."""
         self._tracking = True
         self._tape: list[tuple[Buffer, Callable[[Slot], None]]] = []
 
@@ -94,24 +57,23 @@ class Lowering:
         """The first result of the call that is being lowered."""
         return self.node.outputs[0]
 
-    def lower(self, node: Node) -> None:
-        if node.updates and node.name != "add":
-            raise Unsupported(f"it changes a weight or buffer in place ({node.name})")
+    def apply(self, rule: Callable[..., Any], node: Node) -> None:
         for value in node.outputs:
-            if value.dtype not in _DTYPES or 0 in value.shape:
+            if value.dtype not in DTYPES or 0 in value.shape:
                 raise Unsupported(f"{node.name} gives {value.dtype} of shape {value.shape}, and kernels need float32")
         self.node, self._tracking = node, any(value.requires_grad for value in node.outputs)
         try:
-            results = RULES[node.name](self, *node.args, **node.kwargs)
+            results = rule(self, *node.args, **node.kwargs)
         except TypeError as error:
             if error.__traceback__.tb_next is not None:  # type: ignore[union-attr]
                 raise
-            raise Unsupported(f"{node.name} has no fast path with these arguments") from None
+            raise Unsupported(f"{node.name} has no kernel for these arguments") from None
+        finally:
+            self._tracking = True
         for value, result in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
-            self.values[value] = result if value.requires_grad else _detached(result)
-        self._tracking = True
+            self.values[value] = result if value.requires_grad else result.detached()
 
-    def emit(self, kernel: Kernel, *operands: Any) -> None:
+    def emit(self, kernel: Any, *operands: Any) -> None:
         self.instructions.append((kernel, operands))
 
     def result(self, rows: int, samples: int, *inputs: Buffer | None) -> Buffer:
@@ -125,23 +87,22 @@ class Lowering:
         """Decorates the function that, given the gradient of `result`, emits those of its inputs."""
         return lambda backward: self._tape.append((result, backward))
 
-    def accumulate(self, buffer: Buffer, gradient: Slot) -> None:
-        """Add to a buffer's gradient. Gradients are never written twice, so they may be shared."""
+    def accumulate(self, buffer: Buffer, gradient: Slot, shared: bool = False) -> None:
+        """Add to a buffer's gradient. One that is `shared` with other buffers is never written again."""
         if buffer.gradient is not None:
-            earlier, later, gradient = buffer.gradient, gradient, buffer.blank()
+            earlier, later = buffer.gradient, gradient
+            gradient = earlier if buffer.owns_gradient else buffer.blank() if shared else later
             self.emit(lanes.add, earlier, later, gradient)
         if buffer.needs_gradient:
-            buffer.gradient = gradient
+            buffer.gradient, buffer.owns_gradient = gradient, buffer.gradient is not None or not shared
 
     def gradient_for(self, buffer: Buffer | None) -> Slot | None:
         """Room for a contribution to a buffer's gradient, or None if it needs none."""
         return buffer.blank() if buffer is not None and buffer.needs_gradient else None
 
-    def emit_gradients(self, kernel: Kernel, *operands: Any) -> None:
+    def emit_gradients(self, kernel: Any, *operands: Any) -> None:
         """Emit a kernel in which each Buffer among the operands stands for its gradient, to be written."""
-        slots: list[Any] = [
-            self.gradient_for(operand) if isinstance(operand, Buffer) else operand for operand in operands
-        ]
+        slots: list[Any] = [self.gradient_for(item) if isinstance(item, Buffer) else item for item in operands]
         written = [pair for pair in zip(operands, slots, strict=True) if isinstance(pair[0], Buffer) and pair[1]]
         if written:
             self.emit(kernel, *slots)
@@ -159,7 +120,7 @@ class Lowering:
         if value not in self.values:
             tensor = value.tensor
             assert tensor is not None
-            if tensor.dtype not in _DTYPES or not tensor.is_cpu or not tensor.numel():
+            if tensor.dtype not in DTYPES or not tensor.is_cpu or not tensor.numel():
                 raise Unsupported(f"it uses {tensor.dtype} on {tensor.device}, and kernels need float32")
             if value.requires_grad and not tensor.is_contiguous():
                 raise Unsupported("a parameter is not contiguous")
@@ -170,12 +131,16 @@ class Lowering:
                 self.weights[tensor] = buffer
         return self.values[value]
 
+    def view(self, value: Value) -> View:
+        found = self.find(value)
+        return found if isinstance(found, View) else View(found, in_order(found.rows))
+
     def contents(self, value: Value) -> Tensor:
         """A tensor that is known now, and that the program may take to be constant."""
         if value.tensor is None or value.requires_grad:
-            raise Unsupported(f"{self.node.name} has no fast path with a computed index or setting")
+            raise Unsupported(f"{self.node.name} has no kernel for a computed index or setting")
         if not value.constant:
-            self.copied.append((value.tensor, value.tensor._version))
+            self.copied.append((value.tensor, stamp(value.tensor)))
         return value.tensor
 
     def is_batched(self, value: Any) -> bool:
@@ -189,9 +154,14 @@ class Lowering:
         found = self.find(value)
         if isinstance(found, Buffer):
             return found if found.samples else self.spread(found, 1)
-        if found.copy is None or (self._tracking and found.base.needs_gradient and not found.copy.needs_gradient):
-            found.copy = self.take(found.base if found.base.samples else self.spread(found.base, 1), found.rows)
-        return found.copy
+        if found.blocks > 1:
+            raise Unsupported(f"{self.node.name} has no kernel for a batch that is not the first dimension")
+        return self.copy_of(found)
+
+    def copy_of(self, view: View) -> Buffer:
+        if view.copy is None or (self._tracking and view.base.needs_gradient and not view.copy.needs_gradient):
+            view.copy = self.take(view.base if view.base.samples else self.spread(view.base, 1), view.rows)
+        return view.copy
 
     def flat(self, value: Value | None) -> Any:
         """The value as plain floats, for use as a weight."""
@@ -202,7 +172,7 @@ class Lowering:
             return found
         buffer = self.in_lanes(value)
         if buffer.samples > 1:
-            raise Unsupported(f"{self.node.name} has no fast path for weights that depend on the batch")
+            raise Unsupported(f"{self.node.name} has no kernel for weights that depend on the batch")
         return self.total(buffer)
 
     def spread(self, x: Buffer, samples: int) -> Buffer:
@@ -223,9 +193,9 @@ class Lowering:
         return y
 
     def take(self, x: Buffer, rows: np.ndarray) -> Buffer:
-        if len(rows) == x.rows and np.array_equal(rows, np.arange(x.rows)):
+        if len(rows) == x.rows and np.array_equal(rows, in_order(x.rows)):
             return x
-        return self.place(len(rows), [(x, rows, np.arange(len(rows)))])
+        return self.place(len(rows), [(x, rows, in_order(len(rows)))])
 
     def place(self, rows: int, parts: list[tuple[Buffer, np.ndarray, np.ndarray]], add: bool = False) -> Buffer:
         """A buffer in which each part `(x, sources, targets)` sets, or adds to, some rows."""
@@ -237,7 +207,11 @@ class Lowering:
         @self.on_backward(y)
         def backward(dy: Slot) -> None:
             for x, sources, targets in moves:
-                self.emit_gradients(lanes.move_rows, dy, x, targets, sources, y.groups, True, True)
+                if x.owns_gradient:
+                    self.emit(lanes.move_rows, dy, x.gradient, targets, sources, y.groups, False, True)
+                else:
+                    is_each_once = len(sources) == x.rows and bool(np.bincount(sources, minlength=x.rows).all())
+                    self.emit_gradients(lanes.move_rows, dy, x, targets, sources, y.groups, *[not is_each_once] * 2)
 
         return y
 
@@ -253,16 +227,3 @@ class Lowering:
 
     def mixes_samples(self) -> Unsupported:
         return Unsupported(f"{self.node.name} mixes or reorders the samples of a batch")
-
-
-def _detached(result: Buffer | View) -> Buffer | View:
-    base = result.base if isinstance(result, View) else result
-    if not base.needs_gradient:
-        return result
-    loose = Buffer(base.data, base.rows, base.samples)
-    return View(loose, result.rows) if isinstance(result, View) else loose
-
-
-def numbers(*values: float) -> np.ndarray:
-    """Settings for a kernel. Those beyond the range of float32 become infinite."""
-    return np.array([value if abs(value) < 3.4e38 else value * math.inf for value in values], np.float32)

@@ -1,24 +1,25 @@
-"""The matrix product behind every linear layer and its gradients.
+"""The matrix product behind linear, convolutional and recurrent layers, and their gradients.
 
 C[row, panel] = bias[row] + sum over k of A[row, k] * B[k, panel], where A holds numbers and a panel is one
 vector. A tile of C stays in registers while k runs. Strides are operands, so one kernel serves the forward
-pass (panels of samples) and the weight gradient (panels of input features).
+pass (panels of samples) and the weight gradient (panels of input features). It takes a list of such
+products, which is all that a convolution is.
 """
 
+import functools
 import itertools
 from typing import Any
 
-from llvmlite import binding, ir
-from numba.core import cgutils, config, types
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
 
 from lanista.fusion.compiled.kernel import Kernel
-from lanista.fusion.compiled.spans import FLOAT_SPAN, Floats, load_some, store_some
-from lanista.fusion.compiled.vectors import FLOATS, LANES, primitive, repeated
-
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+from lanista.fusion.compiled.spans import FLOAT_SPAN, Floats, Longs, load_some, store_some
+from lanista.fusion.compiled.vectors import FLOATS, LANES, REGISTERS, primitive, repeated
 
 # The largest tile that leaves registers for its operands: 24 of 32 with AVX-512 or NEON, 12 of 16 with AVX2.
-TILE_PANELS = 4 if "+avx512f" in _FEATURES else 1
+TILE_PANELS = 4 if REGISTERS > 16 else 1
 TILE_ROWS = 6
 _ROW_COUNTS = (TILE_ROWS, 4, 2, 1)
 # Blocks of B that stay in the second-level cache while all rows of A pass.
@@ -29,7 +30,7 @@ BLOCK_FLOATS = 64 * 1024
 @primitive(types.void, *[FLOAT_SPAN] * 4, *[types.int64] * 14)
 def _tile(builder: Any, a: Any, b: Any, c: Any, bias: Any, *integers: Any) -> None:
     """One tile of C, with a version for each number of rows and panels."""
-    rows, columns, depth, row, a_start, b_start, c_start, resume = integers[:8]
+    rows, columns, depth, bias_start, a_start, b_start, c_start, resume = integers[:8]
     a_row, a_depth, b_panel, b_depth, c_row, c_panel = integers[8:]
     number = cgutils.intp_t
 
@@ -47,7 +48,7 @@ def _tile(builder: Any, a: Any, b: Any, c: Any, bias: Any, *integers: Any) -> No
             builder.store(FLOATS.machine(None), sums[cell])
         with builder.if_then(cgutils.is_not_null(builder, builder.extract_value(bias, 1))):
             for i, j in cells:
-                builder.store(repeated(builder, builder.load(address(bias, row, (i, number(1))))), sums[i, j])
+                builder.store(repeated(builder, builder.load(address(bias, bias_start, (i, number(1))))), sums[i, j])
         with builder.if_then(cgutils.is_not_null(builder, resume)):
             for cell in cells:
                 builder.store(load_some(builder, *places[cell]), sums[cell])
@@ -74,34 +75,47 @@ def _tile(builder: Any, a: Any, b: Any, c: Any, bias: Any, *integers: Any) -> No
     builder.position_at_end(done)
 
 
+def jobs(*listed: tuple[int, ...]) -> np.ndarray:
+    """Each job is: where A, B, C and the bias start, the depth, and whether to add to what C holds."""
+    return np.array(listed, np.int64).ravel()
+
+
+@functools.cache
+def one_job(depth: int) -> np.ndarray:
+    return jobs((0, 0, 0, 0, depth, False))
+
+
 @Kernel
 def matmul(
-    a: Floats, b: Floats, c: Floats, bias: Floats, rows: int, columns: int, depth: int,
+    a: Floats, b: Floats, c: Floats, bias: Floats, listed: Longs, rows: int, columns: int,
     a_row: int, a_depth: int, b_panel: int, b_depth: int, c_row: int, c_panel: int,
 ) -> None:  # fmt: skip
     """`columns` counts floats, so the last panel of C may be short. B is padded to whole panels."""
-    last_panel = (columns - 1) // LANES
-    if (
-        (rows - 1) * a_row + (depth - 1) * a_depth >= len(a)
-        or last_panel * b_panel + (depth - 1) * b_depth + LANES > len(b)
-        or (rows - 1) * c_row + last_panel * (c_panel - LANES) + columns > len(c)
-        or 0 < len(bias) < rows
-    ):
-        raise SystemError("a kernel went outside its operand")
-    tile_columns = TILE_PANELS * LANES
-    for k in range(0, depth, DEPTH_BLOCK):
-        steps = min(DEPTH_BLOCK, depth - k)
-        block_columns = max(BLOCK_FLOATS // (steps * tile_columns), 1) * tile_columns
-        for block in range(0, columns, block_columns):
-            row = 0
-            while row < rows:
-                left = rows - row
-                count = 4 if left == 8 or 4 <= left < TILE_ROWS else TILE_ROWS if left > 4 else min(left, 2)
-                for column in range(block, min(block + block_columns, columns), tile_columns):
-                    panel = column // LANES
-                    _tile(
-                        a, b, c, bias, count, min(tile_columns, columns - column), steps, row,
-                        row * a_row + k * a_depth, panel * b_panel + k * b_depth, row * c_row + panel * c_panel, k,
-                        a_row, a_depth, b_panel, b_depth, c_row, c_panel,
-                    )  # fmt: skip
-                row += count
+    last_panel, tile_columns = (columns - 1) // LANES, TILE_PANELS * LANES
+    for job in range(0, len(listed), 6):
+        a_start, b_start, c_start = listed[job], listed[job + 1], listed[job + 2]
+        bias_start, depth, resume = listed[job + 3], listed[job + 4], listed[job + 5]
+        if (
+            a_start + (rows - 1) * a_row + (depth - 1) * a_depth >= len(a)
+            or b_start + last_panel * b_panel + (depth - 1) * b_depth + LANES > len(b)
+            or c_start + (rows - 1) * c_row + last_panel * (c_panel - LANES) + columns > len(c)
+            or 0 < len(bias) < bias_start + rows
+        ):
+            raise SystemError("a kernel went outside its operand")
+        for k in range(0, max(depth, 1), DEPTH_BLOCK):
+            steps = min(DEPTH_BLOCK, depth - k)
+            block_columns = max(BLOCK_FLOATS // ((steps + rows // 4 + 1) * tile_columns), 1) * tile_columns
+            for block in range(0, columns, block_columns):
+                row = 0
+                while row < rows:
+                    left = rows - row
+                    count = 4 if left == 8 or 4 <= left < TILE_ROWS else TILE_ROWS if left > 4 else min(left, 2)
+                    for column in range(block, min(block + block_columns, columns), tile_columns):
+                        panel = column // LANES
+                        _tile(
+                            a, b, c, bias, count, min(tile_columns, columns - column), steps, bias_start + row,
+                            a_start + row * a_row + k * a_depth, b_start + panel * b_panel + k * b_depth,
+                            c_start + row * c_row + panel * c_panel, k + resume,
+                            a_row, a_depth, b_panel, b_depth, c_row, c_panel,
+                        )  # fmt: skip
+                    row += count

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lanista.errors import Unsupported
+from lanista.fusion.compiled.buffers import numbers
 from lanista.fusion.compiled.kernel import Kernel
-from lanista.fusion.compiled.lowering import Lowering, numbers
+from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import STEP, Port, Slot
 from lanista.fusion.compiled.spans import Doubles, Floats, Longs, load, store
 from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat, sqrt

@@ -1,7 +1,7 @@
 """Programs: lists of kernel calls, with their temporaries placed in one arena by liveness."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,8 @@ STEP = Port("step")
 """One integer: the number of the step within the run."""
 
 Operand = Slot | Port | Tensor | np.ndarray | int | None
-Instruction = tuple[Kernel, tuple[Operand, ...]]
+Instruction = tuple[Kernel | Callable[..., None], tuple[Operand, ...]]
+"""A kernel, or a Python function that is given its operands as tensors."""
 
 
 def _extent(array: Tensor | np.ndarray) -> tuple[int, int]:
@@ -62,7 +63,12 @@ class Program:
         self._interpret = interpreter()
         words: list[int] = []
         in_arena: list[int] = []
-        for kernel, operands in instructions:
+        self._calls: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        for index, (kernel, operands) in enumerate(instructions):
+            if not isinstance(kernel, Kernel):
+                self._calls[index] = kernel, operands
+                words += [0] * WORDS
+                continue
             end = len(words) + WORDS
             words.append(kernel.address)
             for operand, element_bytes in zip(operands, kernel.element_bytes, strict=True):
@@ -90,19 +96,33 @@ class Program:
     def run(self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray, length: int | None = None) -> None:
         """Run the first `length` instructions `steps` times, or until `stop[0]` is set."""
         if getattr(_thread, "size", -1) < self.arena_bytes:
-            _thread.arena, _thread.size = (
-                torch.zeros(self.arena_bytes + 1, dtype=torch.uint8, device="cpu"),
-                self.arena_bytes,
-            )
+            _thread.arena = None  # freed first, so that the old and the new are never both held
+            _thread.arena = torch.empty(self.arena_bytes + _LINE, dtype=torch.uint8, device="cpu")
+            _thread.size = self.arena_bytes
         code, step = self._code.copy(), np.zeros(1, np.int64)
         code[self._in_arena] += _thread.arena.data_ptr()
         extents = {port: _extent(array) for port, array in {**arrays, STEP: step}.items()}
         for position, port, element_bytes in self._ports:
             address, size = extents[port]
             code[position], code[position + 1] = address, size // element_bytes
-        self._interpret(code, self.length if length is None else length, steps, step, stop)
+        length = self.length if length is None else length
+        if not self._calls:
+            self._interpret(code, length, 0, steps, step, stop)
+            return
+        for number in range(steps):
+            start = 0
+            for index in (*(index for index in self._calls if index < length), length):
+                self._interpret(code[start * WORDS :], index - start, number, number + 1, step, stop)
+                if stop[0]:
+                    return
+                if index < length:
+                    function, operands = self._calls[index]
+                    function(*map(self.read, operands))
+                start = index + 1
 
-    def read(self, slot: Slot) -> np.ndarray:
-        """The floats that this thread's last run left in `slot`."""
-        start = self._offsets[slot]
-        return _thread.arena.numpy()[start : start + slot.size].view(np.float32)
+    def read(self, operand: Any) -> Any:
+        """An operand as a flat tensor. A slot holds what this thread's last run left in it."""
+        if isinstance(operand, Slot):
+            start = self._offsets[operand]
+            return _thread.arena[start : start + operand.size].view(torch.float32)
+        return None if operand is None else torch.as_tensor(operand).detach().view(-1)

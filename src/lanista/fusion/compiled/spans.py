@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from lanista.fusion.compiled.kernel import inline
 from lanista.fusion.compiled.vectors import FLOATS, LANES, call_llvm, lane_numbers, lanes_below, primitive
 
 
@@ -74,6 +75,12 @@ def _write(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
     value = context.cast(builder, value, value_type, span_type.element)
     builder.store(value, _element(context, builder, span, index, index_type), align=4)
     return context.get_dummy_value()
+
+
+@inline
+def or_else(optional: Any, index: int, default: float) -> float:
+    """An element of an operand that may be absent."""
+    return optional[index] if len(optional) else default
 
 
 def load_some(builder: Any, address: Any, count: Any) -> Any:

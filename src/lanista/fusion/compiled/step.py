@@ -10,10 +10,13 @@ from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes, ops, optimizers
-from lanista.fusion.compiled.lowering import Buffer, Lowering, as_floats
+from lanista.fusion.compiled.buffers import Buffer, as_floats
+from lanista.fusion.compiled.islands import island
+from lanista.fusion.compiled.layout import lower_in_place
+from lanista.fusion.compiled.lowering import RULES, Lowering
 from lanista.fusion.compiled.program import STEP, Port, Program, Slot
 from lanista.fusion.tracing import Capture, Steps
-from lanista.graph.capture import Graph, Value, leaves
+from lanista.graph.graph import Node, Value, needed_for
 from lanista.training.batches import Table
 from lanista.training.learner import Learner
 
@@ -25,9 +28,17 @@ class CompiledStep:
 
     def __init__(self, capture: Capture, learner: Learner) -> None:
         graph, lowering = capture.graph, Lowering(capture.chunk.batch_size)
-        self.columns = _lower_inputs(lowering, graph)
-        for node in graph.nodes:
-            lowering.lower(node)
+        nodes = needed_for(graph.outputs, graph.nodes, lambda node: node.has_effect)
+        readers: dict[Value, list[Node | None]] = {value: [None] for value in graph.outputs}
+        for node in nodes:
+            for value in node.operands:
+                readers.setdefault(value, []).append(node)
+        lowering.only_reader = {value: node for value, (node, *others) in readers.items() if node and not others}
+        self.columns = [index for index, value in enumerate(graph.inputs) if value in readers]
+        for index in self.columns:
+            _lower_input(lowering, graph.inputs[index], Port(("column", index)))
+        self.islands = [reason for node in nodes if (reason := _lower_node(lowering, node))]
+        """Why each call that PyTorch runs has no kernel."""
         self.outputs = graph.outputs[capture.has_loss :]
         for index, value in enumerate(self.outputs):
             _lower_output(lowering, value, Port(("output", index)))
@@ -42,8 +53,8 @@ class CompiledStep:
         self.before_update = len(lowering.instructions)
         if capture.training:
             optimizers.lower_update(lowering, learner.optimizer, self.gradients)
-        self.copied, self.updated = lowering.copied, lowering.updated
-        if set(self.updated) & {tensor for tensor, _ in self.copied}:
+        graph.assumed += lowering.copied
+        if any(tensor in graph.changing for tensor, _ in lowering.copied):
             raise Unsupported("it computes with a counter that it also changes")
         self.program = Program(lowering.instructions, kept=list(self.gradients.values()))
         self.seconds = math.inf
@@ -83,16 +94,31 @@ def _column(table: Table, index: int) -> Tensor:
     return table.derived[name]
 
 
-def _lower_inputs(lowering: Lowering, graph: Graph) -> list[int]:
-    used = {*leaves([(node.args, node.kwargs) for node in graph.nodes], Value), *graph.outputs}
-    columns = [index for index, value in enumerate(graph.inputs) if value in used]
-    for index in columns:
-        value = graph.inputs[index]
-        if value.dtype in (torch.float64, torch.float16, torch.bfloat16) or value.dtype.is_complex or 0 in value.shape:
-            raise Unsupported(f"it uses {value.dtype} of shape {value.shape}, and kernels need float32")
-        lowering.values[value] = x = lowering.result(math.prod(value.shape[1:]), lowering.samples)
-        lowering.emit(lanes.gather, Port(("column", index)), _ROWS, STEP, x.data, x.samples, x.rows)
-    return columns
+def _lower_input(lowering: Lowering, value: Value, port: Port) -> None:
+    if value.dtype in (torch.float64, torch.float16, torch.bfloat16) or value.dtype.is_complex or 0 in value.shape:
+        raise Unsupported(f"it uses {value.dtype} of shape {value.shape}, and kernels need float32")
+    lowering.values[value] = x = lowering.result(math.prod(value.shape[1:]), lowering.samples)
+    lowering.emit(lanes.gather, port, _ROWS, STEP, x.data, x.samples, x.rows)
+
+
+def _lower_node(lowering: Lowering, node: Node) -> str | None:
+    """Lower a call to kernels, or else to an island, and then say why."""
+    if node.updates and node.name != "add":
+        raise Unsupported(f"it changes a weight or buffer in place ({node.name})")
+    if node.outputs and node.outputs[0] in lowering.absorbed:
+        lowering.values[node.outputs[0]] = lowering.values[node.operands[0]]
+        return None
+    try:
+        if node.name not in RULES:
+            raise Unsupported(f"{node.name} has no kernel")
+        if not lower_in_place(lowering, node):
+            lowering.apply(RULES[node.name], node)
+    except Unsupported as refusal:
+        if node.updates or node.name == "dropout":
+            raise
+        lowering.apply(island, node)
+        return str(refusal)
+    return None
 
 
 def _lower_output(lowering: Lowering, value: Value, port: Port) -> None:

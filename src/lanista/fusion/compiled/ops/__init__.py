@@ -1,25 +1,18 @@
 """One module for each family of operations, with its lowering and its kernels. Importing registers them."""
 
-from lanista.fusion.compiled.ops import (
+from lanista.fusion.compiled.ops import (  # noqa: F401
     activations,
     arithmetic,
+    batch_norm,
+    convolution,
     dropout,
     embedding,
+    layer_norm,
     linear,
     losses,
     movement,
-    norms,
+    pooling,
+    products,
+    recurrent,
     reductions,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "dropout",
-    "embedding",
-    "linear",
-    "losses",
-    "movement",
-    "norms",
-    "reductions",
-]

@@ -5,10 +5,11 @@ from typing import Any
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import functions
-from lanista.fusion.compiled.lowering import Buffer, Lowering, lowers
+from lanista.fusion.compiled.buffers import Buffer
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import Gate, Unary, affine, expanded, plus, times
 from lanista.fusion.compiled.vectors import Vector, at_least, at_most, magnitude, sqrt, where
-from lanista.graph.capture import Value
+from lanista.graph.graph import Value
 
 Pair = tuple[Vector, Vector]
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -134,7 +135,7 @@ def _without_settings(name: str, formula: Unary, a: float = 0.0, b: float = 0.0)
     def rule(program: Lowering, input: Value, inplace: bool = False) -> Buffer:
         return formula(program, program.in_lanes(input), a, b)
 
-    lowers(name)(rule)
+    lowers(name, elementwise=True)(rule)
 
 
 _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -144,7 +145,6 @@ _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "log": (log,),
     "log1p": (log1p,),
     "mish": (mish,),
-    "neg": (affine, -1.0),
     "reciprocal": (reciprocal,),
     "relu": (hardtanh, 0.0, math.inf),
     "relu6": (hardtanh, 0.0, 6.0),
@@ -159,14 +159,19 @@ for _name, _formula in _WITHOUT_SETTINGS.items():
     _without_settings(_name, *_formula)
 
 
-@lowers("gelu")
+@lowers("neg", elementwise=True)
+def _neg(program: Lowering, input: Value) -> Buffer:
+    return affine(program, program.in_lanes(input), -1.0)
+
+
+@lowers("gelu", elementwise=True)
 def _gelu(program: Lowering, input: Value, approximate: str = "none") -> Buffer:
     rate = 2 * math.sqrt(2 / math.pi)
     x = program.in_lanes(input)
     return gelu(program, x) if approximate == "none" else swish(program, x, rate, rate * 0.044715)
 
 
-@lowers("leaky_relu")
+@lowers("leaky_relu", elementwise=True)
 def _leaky_relu(program: Lowering, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Buffer:
     return leaky_relu(program, program.in_lanes(input), negative_slope)
 
@@ -180,70 +185,70 @@ def _prelu(program: Lowering, input: Value, weight: Value) -> Buffer:
     return plus(program, hardtanh(program, x, 0.0, math.inf), times(program, clamp(program, x, -math.inf, 0.0), leak))
 
 
-@lowers("elu")
+@lowers("elu", elementwise=True)
 def _elu(program: Lowering, input: Value, alpha: float = 1.0, inplace: bool = False) -> Buffer:
     return elu(program, program.in_lanes(input), alpha, 1.0)
 
 
-@lowers("celu")
+@lowers("celu", elementwise=True)
 def _celu(program: Lowering, input: Value, alpha: float = 1.0, inplace: bool = False) -> Buffer:
     return elu(program, program.in_lanes(input), alpha, 1 / alpha)
 
 
-@lowers("selu")
+@lowers("selu", elementwise=True)
 def _selu(program: Lowering, input: Value, inplace: bool = False) -> Buffer:
     return affine(program, _elu(program, input, _SELU_ALPHA), _SELU_SCALE)
 
 
-@lowers("softplus")
+@lowers("softplus", elementwise=True)
 def _softplus(program: Lowering, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Buffer:
     return softplus(program, program.in_lanes(input), beta, threshold)
 
 
-@lowers("log_sigmoid")
+@lowers("log_sigmoid", elementwise=True)
 def _log_sigmoid(program: Lowering, input: Value) -> Buffer:
     return softplus(program, program.in_lanes(input), -1.0, math.inf)
 
 
-@lowers("hardtanh")
+@lowers("hardtanh", elementwise=True)
 def _hardtanh(
     program: Lowering, input: Value, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
 ) -> Buffer:
     return hardtanh(program, program.in_lanes(input), min_val, max_val)
 
 
-@lowers("hardsigmoid")
+@lowers("hardsigmoid", elementwise=True)
 def _hardsigmoid(program: Lowering, input: Value, inplace: bool = False) -> Buffer:
     return affine(program, hardtanh(program, program.in_lanes(input), -3.0, 3.0), 1 / 6, 0.5)
 
 
-@lowers("clamp", "clip", "clamp_min")
+@lowers("clamp", "clip", "clamp_min", elementwise=True)
 def _clamp(program: Lowering, input: Value, min: Any = None, max: Any = None) -> Buffer:
     if isinstance(min, Value) or isinstance(max, Value):
-        raise Unsupported("clamp has no fast path for limits that are tensors")
+        raise Unsupported("clamp has no kernel for limits that are tensors")
     low, high = -math.inf if min is None else min, math.inf if max is None else max
     return clamp(program, program.in_lanes(input), low, high)
 
 
-@lowers("clamp_max")
+@lowers("clamp_max", elementwise=True)
 def _clamp_max(program: Lowering, input: Value, max: Any) -> Buffer:
     return _clamp(program, input, None, max)
 
 
-@lowers("rsqrt")
+@lowers("rsqrt", elementwise=True)
 def _rsqrt(program: Lowering, input: Value) -> Buffer:
     return reciprocal(program, root(program, program.in_lanes(input)))
 
 
-@lowers("pow")
+@lowers("pow", elementwise=True)
 def _pow(program: Lowering, input: Any, exponent: Any) -> Buffer:
     if not isinstance(input, Value) or isinstance(exponent, Value) or not program.output.dtype.is_floating_point:
-        raise Unsupported("pow has a fast path only for a float tensor raised to a number")
+        raise Unsupported("pow has a kernel only for a float tensor raised to a number")
     x = program.in_lanes(input)
     if exponent != int(exponent):
         return positive_power(program, x, exponent, 0.0 if exponent > 1 else math.copysign(math.inf, exponent))
     if not 0 < abs(exponent) <= 16:
-        raise Unsupported(f"pow has no fast path for the exponent {exponent}")
+        raise Unsupported(f"pow has no kernel for the exponent {exponent}")
     y = x
     for _ in range(abs(int(exponent)) - 1):
         y = times(program, y, x)

@@ -1,12 +1,13 @@
 """Dropout, with the masks of the reference trainer."""
 
+from lanista.fusion.compiled.buffers import Buffer, View, numbers
 from lanista.fusion.compiled.kernel import Kernel, inline
-from lanista.fusion.compiled.lowering import Buffer, Lowering, View, lowers, numbers
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import affine
 from lanista.fusion.compiled.program import STEP, Port
 from lanista.fusion.compiled.spans import Floats, Longs, Vectors
 from lanista.fusion.compiled.vectors import LANES, counting_from, where
-from lanista.graph.capture import Value
+from lanista.graph.graph import Value
 from lanista.training.dropout import RESOLUTION, is_active, random_bits, signed, site_offset
 
 KEYS = Port("keys")

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from lanista.fusion.compiled import lanes
+from lanista.fusion.compiled.buffers import FLAT, Buffer, numbers
 from lanista.fusion.compiled.kernel import Kernel
-from lanista.fusion.compiled.lowering import FLAT, Buffer, Lowering, View, numbers
+from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import Slot
 from lanista.fusion.compiled.spans import Floats, Vectors
-from lanista.fusion.compiled.vectors import Vector, splat, where
-from lanista.graph.capture import Value
+from lanista.fusion.compiled.vectors import splat, where
+from lanista.graph.graph import Value
 
 formula: Any = None
 """Stands, in the two templates below, for the formula of each kernel made from them."""
@@ -93,9 +94,18 @@ class Binary:
         return z
 
 
-@Unary
-def affine(x: Vector, scale: Vector, shift: Vector) -> tuple[Vector, Vector]:
-    return x * scale + shift, scale
+@Kernel
+def _affine(x: Vectors, y: Vectors, settings: Floats) -> None:
+    scale, shift = splat(settings[0]), splat(settings[1])
+    for index in range(len(y)):
+        y[index] = x[index] * scale + shift
+
+
+def affine(program: Lowering, x: Buffer, scale: float, shift: float = 0.0) -> Buffer:
+    y = program.result(x.rows, x.samples, x)
+    program.emit(_affine, x.data, y.data, numbers(scale, shift))
+    program.on_backward(y)(lambda dy: program.emit_gradients(_affine, dy, x, numbers(scale, 0.0)))
+    return y
 
 
 def plus(program: Lowering, x: Buffer, y: Buffer) -> Buffer:
@@ -104,8 +114,8 @@ def plus(program: Lowering, x: Buffer, y: Buffer) -> Buffer:
 
     @program.on_backward(z)
     def backward(dz: Slot) -> None:
-        program.accumulate(x, dz)
-        program.accumulate(y, dz)
+        program.accumulate(x, dz, shared=True)
+        program.accumulate(y, dz, shared=True)
 
     return z
 
@@ -181,14 +191,12 @@ def per_sample(shape: tuple[int, ...], samples: int) -> tuple[int, ...]:
 
 def shared_rows(program: Lowering, value: Value) -> tuple[Buffer, np.ndarray]:
     """For a value that does not depend on the batch: a buffer, and its row for each element."""
-    if value.constant and value.tensor is not None and value.shape[:1] == (program.samples,):
+    if value.constant and value.tensor is not None and program.samples in value.shape[:2]:
         # Equal numbers share a row, which shows that zeros(batch, n) is the same for every sample.
         distinct, table = torch.unique(value.tensor.float(), return_inverse=True)
         return Buffer(distinct, len(distinct), FLAT), table.numpy()
-    found = program.find(value)
-    if isinstance(found, View):
-        return found.base, found.rows.reshape(value.shape)
-    return found, np.arange(found.rows).reshape(value.shape)
+    view = program.view(value)
+    return view.base, view.rows.reshape(value.shape)
 
 
 def common_line(program: Lowering, lines: np.ndarray) -> np.ndarray:

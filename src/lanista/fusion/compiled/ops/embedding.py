@@ -3,11 +3,12 @@
 from typing import Any
 
 from lanista.errors import Unsupported
+from lanista.fusion.compiled.buffers import Buffer
 from lanista.fusion.compiled.kernel import Kernel, inline
-from lanista.fusion.compiled.lowering import Buffer, Lowering, lowers
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.spans import Floats, Vectors, load, new_block, store, transpose
 from lanista.fusion.compiled.vectors import LANES
-from lanista.graph.capture import Value
+from lanista.graph.graph import Value
 
 
 @lowers("embedding")
@@ -22,7 +23,7 @@ def _embedding(
     sparse: bool = False,
 ) -> Buffer:
     if max_norm is not None or scale_grad_by_freq or sparse or program.node.function.__module__ == "torch":
-        raise Unsupported("embedding has no fast path with max_norm, scale_grad_by_freq or sparse")
+        raise Unsupported("embedding has no kernel with max_norm, scale_grad_by_freq or sparse")
     indices, table = program.in_lanes(input), program.flat(weight)
     entries, width = weight.shape
     padding = -1 if padding_idx is None else padding_idx % entries

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from lanista.errors import Unsupported
+from lanista.fusion.compiled.buffers import Buffer
 from lanista.fusion.compiled.functions import log, log1p
 from lanista.fusion.compiled.kernel import Kernel, inline
-from lanista.fusion.compiled.lowering import Buffer, Lowering, lowers
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.activations import absolute, softplus, square
 from lanista.fusion.compiled.ops.arithmetic import divide
 from lanista.fusion.compiled.ops.elementwise import (
@@ -34,12 +35,12 @@ from lanista.fusion.compiled.vectors import (
     splat,
     where,
 )
-from lanista.graph.capture import Value
+from lanista.graph.graph import Value
 
 
 def _reduction(size_average: Any, reduce: Any, reduction: str) -> str:
     if size_average is not None or reduce is not None:
-        raise Unsupported("the size_average and reduce arguments have no fast path")
+        raise Unsupported("the size_average and reduce arguments have no kernel")
     return reduction
 
 
@@ -74,7 +75,7 @@ def _regression(
     reduction: str = "mean", weight: None = None, beta: float = 0.0, delta: float = 0.0,
 ) -> Buffer:  # fmt: skip
     if weight is not None:
-        raise Unsupported(f"{program.node.name} has no fast path with weights")
+        raise Unsupported(f"{program.node.name} has no kernel with weights")
     errors = minus(program, *_pair(program, input, target))
     if beta or delta:
         losses = huber(program, errors, beta or delta, 1 / beta if beta else 1.0)
@@ -117,10 +118,10 @@ def _classification(
     x = program.in_lanes(input)
     outer, classes, inner = program.along(x, input.shape, min(1, len(input.shape) - 1))
     if program.node.name == "cross_entropy":
-        x = softmax(program, x, classes, inner, logarithm=True)
+        x = softmax(program, x, classes, inner, "log_softmax")
     class_weights, targets = program.flat(weight), expanded(program, target, target.shape, x.samples)
     if targets.samples != x.samples or (class_weights and class_weights.needs_gradient):
-        raise Unsupported(f"{program.node.name} has no fast path for these targets or weights")
+        raise Unsupported(f"{program.node.name} has no kernel for these targets or weights")
 
     def weighted_sum(terms: Buffer, scale: float) -> Buffer:
         rows = np.arange(x.rows)

@@ -4,18 +4,24 @@ None needs a rule of its own. The torch call is replayed on tensors of element n
 that come out say which row goes where.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from lanista.errors import Unsupported
+from lanista.fusion.compiled.buffers import FLAT, Buffer, View, in_order, numbers
 from lanista.fusion.compiled.kernel import Kernel
-from lanista.fusion.compiled.lowering import FLAT, Buffer, Lowering, View, lowers, numbers
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import broadcast, common_line, shared_rows
 from lanista.fusion.compiled.spans import Floats
-from lanista.graph.capture import Value, leaves, substitute
+from lanista.graph.graph import Value, leaves, substitute
 
+_VIEWING = (
+    *("getitem", "select", "narrow", "chunk", "split", "tensor_split", "unbind", "unfold"),
+    *("permute", "transpose", "swapaxes", "movedim", "t", "T", "mT"),
+)
 _JOINING = ("cat", "concat", "concatenate", "stack", "hstack", "column_stack")
 
 
@@ -23,7 +29,7 @@ _JOINING = ("cat", "concat", "concatenate", "stack", "hstack", "column_stack")
 @lowers("contiguous", "clone", "detach")
 def _same_order(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buffer | View:
     if program.output.dtype != input.dtype:
-        raise Unsupported("view has no fast path between types")
+        raise Unsupported("view has no kernel between types")
     return program.find(input)
 
 
@@ -37,7 +43,7 @@ def _truncate(x: Floats, y: Floats) -> None:
 def _convert(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buffer | View:
     wanted = program.output.dtype
     if wanted not in (torch.float32, torch.int64, input.dtype):
-        raise Unsupported(f"{program.node.name} has no fast path from {input.dtype} to {wanted}")
+        raise Unsupported(f"{program.node.name} has no kernel from {input.dtype} to {wanted}")
     if wanted.is_floating_point or not input.dtype.is_floating_point:
         return program.find(input)
     x = program.in_lanes(input)
@@ -49,18 +55,21 @@ def _convert(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buff
 @lowers("expand", "expand_as", "broadcast_to")
 def _expand(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buffer | View:
     if program.is_batched(input):
-        return broadcast(program, input)[0]
+        views = _by_strides(program, input, lambda tensor: tensor.expand(program.output.shape))
+        return views[0] if views else broadcast(program, input)[0]
     base, rows = shared_rows(program, input)
     return View(base, np.broadcast_to(rows, program.output.shape).ravel())
 
 
-@lowers("getitem", "setitem", "select", "narrow", "index_select", "chunk", "split", "tensor_split", "unbind")
-@lowers("permute", "transpose", "swapaxes", "movedim", "t", "T", "mT", "flip", "roll", "unfold")
-@lowers("repeat", "repeat_interleave", "tile", "pad", *_JOINING)
+@lowers("setitem", "index_select", "flip", "roll", "repeat", "repeat_interleave", "tile", "pad", *_JOINING, *_VIEWING)
 def _move(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer | View]:
     node = program.node
     if node.name == "getitem" and isinstance(args[1], Value) and program.is_batched(args[1]):
         raise Unsupported("it indexes with values that depend on the batch")
+    if node.name in _VIEWING and args and program.is_batched(args[0]) and len(node.operands) == 1:
+        views = _by_strides(program, args[0], lambda tensor: node.function(tensor, *args[1:], **kwargs))
+        if views is not None:
+            return views
     numbering = _Numbering(program)
     if node.name == "pad":
         args, kwargs = _padding(numbering, *args, **kwargs)
@@ -75,6 +84,27 @@ def _move(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer | View]:
         settings, named = substitute((args[1:], kwargs), Value, program.contents)
         results = leaves(node.function(moved, *settings, **named), torch.Tensor)
     return [numbering.rearranged(result.numpy()) for result in results]
+
+
+def _by_strides(program: Lowering, input: Value, call: Callable[[Any], Any]) -> list[Buffer | View] | None:
+    """The same for calls that give views, from their strides, without numbering every sample's elements."""
+    source, samples = program.view(input), program.samples
+    inner = len(source.rows) // source.blocks
+    untouched = torch.empty(input.shape, dtype=torch.uint8, device="cpu")
+    views: list[Buffer | View] = []
+    for result in leaves(call(untouched), torch.Tensor):
+        axes = list(zip(result.shape, result.stride(), strict=True))
+        if result._base is not untouched or (samples, inner) not in axes:
+            return None
+        batch_axis, places = axes.index((samples, inner)), np.array(result.storage_offset())
+        for size, stride in axes[:batch_axis] + axes[batch_axis + 1 :]:
+            places = places[..., None] + np.arange(size) * stride
+        block, row = np.divmod(places.ravel(), samples * inner)
+        if row.max() >= inner:
+            return None
+        blocks = result.shape[:batch_axis].numel() if samples > 1 else 1
+        views.append(View(source.base, source.rows[block * inner + row], blocks))
+    return views
 
 
 def _padding(
@@ -99,10 +129,9 @@ class _Numbering:
         if not isinstance(value, Value):
             base, rows = Buffer(numbers(value), 1, FLAT), np.zeros((), np.int64)
         elif program.is_batched(value):
-            found = program.find(value)
-            base, line = (found.base, found.rows) if isinstance(found, View) else (found, np.arange(found.rows))
+            view = program.view(value)
             samples = np.arange(1, program.samples + 1)[:, None] << self.ROW_BITS
-            rows = (samples + line).reshape(value.shape)
+            base, rows = view.base, (samples + view.rows.reshape(view.blocks, 1, -1)).reshape(value.shape)
         else:
             base, rows = shared_rows(program, value)
         if base not in self.starts:
@@ -114,15 +143,21 @@ class _Numbering:
         samples = program.samples if any(base.samples == program.samples for base in self.starts) else 1
         if numbered.size % samples:
             raise program.mixes_samples()
-        lines = numbered.reshape(samples, -1)
+        # Where the second sample begins says how many blocks come before the batch dimension.
+        owners = numbered.ravel() >> self.ROW_BITS
+        inner = int(np.argmax(owners == 2) - np.argmax(owners == 1)) if samples > 1 else numbered.size
+        if inner <= 0 or numbered.size % (samples * inner):
+            raise program.mixes_samples()
+        blocks = numbered.size // (samples * inner)
+        lines = numbered.reshape(blocks, samples, inner).swapaxes(0, 1).reshape(samples, -1)
         owners = lines >> self.ROW_BITS
         if ((owners != 0) & (owners != np.arange(1, samples + 1)[:, None])).any():
             raise program.mixes_samples()
         line = common_line(program, lines & (2**self.ROW_BITS - 1))
         if len(self.starts) == 1:
-            return View(next(iter(self.starts)), line)
+            return View(next(iter(self.starts)), line, blocks)
         parts = []
         for base, start in self.starts.items():
             (targets,) = np.nonzero((line >= start) & (line < start + base.rows))
             parts.append((program.spread(base, samples), line[targets] - start, targets))
-        return program.place(len(line), parts)
+        return View(program.place(len(line), parts), in_order(len(line)), blocks)

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from lanista.errors import Unsupported
+from lanista.fusion.compiled.buffers import Buffer
 from lanista.fusion.compiled.functions import exp, log
 from lanista.fusion.compiled.kernel import Kernel
-from lanista.fusion.compiled.lowering import Buffer, Lowering, lowers
+from lanista.fusion.compiled.layout import channels_last, is_channels_last
+from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.activations import clamp, hardtanh, root, sigmoid, square
 from lanista.fusion.compiled.ops.arithmetic import divide
 from lanista.fusion.compiled.ops.elementwise import affine, minus, per_sample, times
 from lanista.fusion.compiled.spans import Vectors
-from lanista.fusion.compiled.vectors import at_least, splat
-from lanista.graph.capture import Value
+from lanista.fusion.compiled.vectors import at_least, splat, where
+from lanista.graph.graph import Value
 
 
 class Reduction:
@@ -57,8 +59,17 @@ def _sum(
     axis: Any = None,
     dtype: Any = None,
 ) -> Buffer:
-    x = program.in_lanes(input)
-    reduction = Reduction(program, x, input.shape, axis if dim is None else dim)
+    dim, rank = axis if dim is None else dim, len(input.shape)
+    if (
+        isinstance(dim, tuple | list)
+        and is_channels_last(program, input)
+        and {axis % rank for axis in dim} == set(range(2, rank))
+    ):
+        x = channels_last(program, input)
+        reduction = Reduction(program, x, (x.samples, x.rows // input.shape[1], input.shape[1]), 1)
+    else:
+        x = program.in_lanes(input)
+        reduction = Reduction(program, x, input.shape, dim)
     return reduction.sum(x) if program.node.name == "sum" else reduction.mean(x)
 
 
@@ -89,7 +100,7 @@ def _normalize(
     program: Lowering, input: Value, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: None = None
 ) -> Buffer:
     if p != 2:
-        raise Unsupported("normalize has a fast path only for p=2")
+        raise Unsupported("normalize has a kernel only for p=2")
     x = program.in_lanes(input)
     reduction = Reduction(program, x, input.shape, dim)
     length = _safe_root(program, reduction.sum(square(program, x)))
@@ -107,35 +118,39 @@ def _glu(program: Lowering, input: Value, dim: int = -1) -> Buffer:
     )
 
 
-@lowers("softmax", "log_softmax")
+@lowers("softmax", "log_softmax", "safe_softmax")
 def _softmax(
     program: Lowering, input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Buffer:
     if dim is None:
         dim = 0 if len(input.shape) in (0, 1, 3) else 1
     x = program.in_lanes(input)
-    return softmax(program, x, *program.along(x, input.shape, dim)[1:], logarithm=program.node.name != "softmax")
+    return softmax(program, x, *program.along(x, input.shape, dim)[1:], program.node.name)
 
 
-def softmax(program: Lowering, x: Buffer, size: int, inner: int, logarithm: bool) -> Buffer:
+def softmax(program: Lowering, x: Buffer, size: int, inner: int, kind: str) -> Buffer:
+    """The safe kind gives zeros, not NaN, where every score is masked."""
+    logarithm = kind == "log_softmax"
     y = program.result(x.rows, x.samples, x)
     shares = x.blank() if logarithm else y.data
-    program.emit(_softmax_forward, x.data, shares, y.data if logarithm else None, size, inner)
+    program.emit(_softmax_forward, x.data, shares, y.data if logarithm else None, size, inner, kind == "safe_softmax")
     program.on_backward(y)(lambda dy: program.emit_gradients(_softmax_backward, shares, dy, x, size, inner, logarithm))
     return y
 
 
 @Kernel
-def _softmax_forward(x: Vectors, shares: Vectors, logarithms: Vectors, size: int, inner: int) -> None:
+def _softmax_forward(x: Vectors, shares: Vectors, logarithms: Vectors, size: int, inner: int, is_safe: int) -> None:
     for block in range(0, len(x), size * inner):
         for start in range(block, block + inner):
             top, summed = x[start], splat(0.0)
             for row in range(size):
                 top = at_least(x[start + row * inner], top)
+            is_masked = top == (-math.inf if is_safe else math.nan)
+            top = where(is_masked, 0.0, top)
             for row in range(size):
                 shares[start + row * inner] = exp(x[start + row * inner] - top)
                 summed += shares[start + row * inner]
-            scale, log_sum = 1.0 / summed, log(summed)
+            scale, log_sum = where(is_masked, 0.0, 1.0 / summed), log(summed)
             for row in range(size):
                 shares[start + row * inner] *= scale
                 if len(logarithms):

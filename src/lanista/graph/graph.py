@@ -1,0 +1,104 @@
+"""A graph of torch calls, with shapes."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """A tensor in a graph. `tensor` is set if it exists outside the graph: a weight, buffer or constant."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    tensor: Tensor | None = None
+    constant: bool = False
+
+
+@dataclass(slots=True)
+class Node:
+    """A torch call. `name` is the same for its function, method, operator and in-place forms."""
+
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Value]
+    updates: bool = False
+    """Whether the call writes to a weight or buffer. It then has no outputs."""
+
+    @property
+    def operands(self) -> list[Value]:
+        return leaves((self.args, self.kwargs), Value)
+
+    @property
+    def is_normalising_by_batch(self) -> bool:
+        """Whether it is a norm that takes statistics from its input, and so may update its running ones."""
+        flag = self.kwargs.get("training", self.kwargs.get("use_input_stats", True))
+        return self.name in ("batch_norm", "instance_norm") and flag
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it matters even if its outputs do not: it may update buffers, or use up a dropout key."""
+        return self.updates or self.is_normalising_by_batch or self.name == "dropout"
+
+
+@dataclass
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    assumed: list[tuple[Tensor, Any]] = field(default_factory=list)
+    """Stored tensors that steered Python code, with their stamps. The graph holds while those do."""
+
+    @functools.cached_property
+    def changing(self) -> set[Tensor]:
+        """The stored tensors that a finished graph may write to."""
+        writing = (node for node in self.nodes if node.updates or node.is_normalising_by_batch)
+        return {
+            value.tensor
+            for node in writing
+            for value in node.operands
+            if value.tensor is not None and not value.constant
+        }
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """Changes when a tensor's contents do. The version alone misses batch norm's writes and those to `.data`."""
+    flat = tensor.detach().reshape(-1).contiguous()
+    return tensor._version, int((flat.view(torch.int32) if flat.element_size() >= 4 else flat).sum(dtype=torch.int32))
+
+
+def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """`tree` with each leaf of type `kind` replaced, through the containers that torch calls take."""
+    if isinstance(tree, kind):
+        return replace(tree)
+    if isinstance(tree, tuple | list):
+        items = [substitute(item, kind, replace) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: substitute(item, kind, replace) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*substitute((tree.start, tree.stop, tree.step), kind, replace))
+    return tree
+
+
+def leaves(tree: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    substitute(tree, kind, found.append)
+    return found
+
+
+def needed_for(values: Iterable[Value], nodes: list[Node], has_effect: Callable[[Node], bool]) -> list[Node]:
+    """The nodes, in order, that have an effect or that `values` or such a node depend on."""
+    wanted, kept = set(values), []
+    for node in reversed(nodes):
+        if has_effect(node) or not wanted.isdisjoint(node.outputs):
+            wanted.update(node.operands)
+            kept.append(node)
+    return kept[::-1]
