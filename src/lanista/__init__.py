@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lanista import strategies
-    from lanista.errors import Invalid, LanistaError, UsageError
+    from lanista.errors import Invalid, LanistaError, TrialError, UsageError
     from lanista.space.choose import Choose
     from lanista.study.search import search
     from lanista.study.single import evaluate, train
@@ -21,6 +21,7 @@ __all__ = [
     "Study",
     "Task",
     "Trial",
+    "TrialError",
     "UsageError",
     "evaluate",
     "load",
@@ -37,6 +38,7 @@ _HOMES = {
     "Study": "study.study",
     "Task": "training.task",
     "Trial": "study.trial",
+    "TrialError": "errors",
     "UsageError": "errors",
     "evaluate": "study.single",
     "load": "study.study",

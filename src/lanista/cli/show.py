@@ -45,6 +45,8 @@ def print_study(study: Study, top: int) -> None:
     if study.ranked:
         console.print(_leaderboard(study, top))
     say(f"Fused: {sum(trial.fused for trial in study.trials)} of {len(study.trials)}.")
+    for line in _counted("shared frozen layers", (trial.shared for trial in study.trials)):
+        say(line)
     for line in _counted("in PyTorch", (trial.unfused_reason for trial in study.trials)):
         say(line)
     for line in _counted("failed", (trial.error and _headline(trial.error) for trial in study.trials)):

@@ -10,14 +10,16 @@ _FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differen
 
 
 def obstacle(optimizer: Any) -> str | None:
-    """Why a back end cannot stand in for this optimizer, if they cannot."""
+    """Why a back end cannot stand in for this optimizer, if it cannot."""
     if type(optimizer) not in (SGD, Adam, AdamW):
         return f"the optimizer {type(optimizer).__name__} has no fast path"
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return "the optimizer's step has a hook or a wrapper" if is_hooked(optimizer) else None
+
+
+def is_hooked(optimizer: Any) -> bool:
+    hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
     wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    if hooked or wrapped or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-        return "the optimizer's step has a hook or a wrapper"
-    return None
+    return wrapped or any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
 def structure(optimizer: Any) -> list[Any]:

@@ -21,14 +21,15 @@ from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
 from lanista.fusion import optimizers
-from lanista.graph.bytecode import is_library_module
+from lanista.fusion.shared.learner import SharingLearner
 from lanista.graph.capture import Recorder
-from lanista.graph.graph import Graph, stamp
+from lanista.graph.contents import stamp
+from lanista.graph.graph import Graph
 from lanista.graph.reachable import PythonState
 from lanista.runtime.seeding import seed_everything
 from lanista.training.batches import Chunk, TableChunk, map_tensors
 from lanista.training.dropout import CounterDropout
-from lanista.training.learner import Learner, Work
+from lanista.training.learner import Work
 from lanista.training.losses import fit_targets
 
 Step = TypeVar("Step")
@@ -83,19 +84,15 @@ class _Mode:
     output_structures: dict[Hashable, Any] = field(default_factory=dict)
 
 
-class TracingLearner(Learner, ABC, Generic[Step]):
+class TracingLearner(SharingLearner, ABC, Generic[Step]):
     wanted: Container[str]
     """The torch calls that the back end may be able to run."""
 
     def __init__(self, *args: Any, measure: bool) -> None:
         """With `measure`, a fast path is dropped if PyTorch was faster."""
-        super().__init__(*args)
-        self._measure = measure
+        super().__init__(*args, measure=measure)
         self._modes: dict[bool, _Mode] = {}
         self._state_may_differ = True
-        # A hand-written step() could touch the model, so it cannot be run ahead of the back end.
-        schedule = getattr(self.scheduler, "step", None)
-        self._schedules_ahead = is_library_module(getattr(schedule, "__module__", "torch"))
 
     @abstractmethod
     def _compile(self, capture: Capture) -> Step:
@@ -121,12 +118,12 @@ class TracingLearner(Learner, ABC, Generic[Step]):
                 self._note_loose(chunk)
                 yield from super()._train(chunk, first)
                 return
-            step = self._modes[True].steps.get(_shape_of(chunk)) or self._capture_training(chunk, first)
+            step = self._modes[True].steps.get(self._shape_of(chunk)) or self._capture_training(chunk, first)
             if step is None:
                 first += 1
                 yield None
                 continue
-            count = chunk.steps - first if self._schedules_ahead or not self.steps_scheduler else 1
+            count = chunk.steps - first if self._schedule_is_known or not self.steps_scheduler else 1
             yield from self._train_fused(step, chunk, first, count)
             first += count
 
@@ -144,7 +141,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         self.schedule_step()
         self._loss_sum += loss_sum * chunk.batch_size
         self._examples += count * chunk.batch_size
-        self._state_may_differ |= not self._schedules_ahead
+        self._state_may_differ |= not self._schedule_is_known
         self.fused = True
 
     def _predict(self, chunk: Chunk, first: int = 0) -> Work:
@@ -153,7 +150,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
                 self._note_loose(chunk)
                 yield from super()._predict(chunk, first)
                 return
-            if step := self._modes[False].steps.get(_shape_of(chunk)) or self._capture_evaluation(chunk, first):
+            if step := self._modes[False].steps.get(self._shape_of(chunk)) or self._capture_evaluation(chunk, first):
                 yield from self._predict_fused(step, chunk, first)
                 return
             first += 1
@@ -162,7 +159,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         count = chunk.steps - first
         keys = self.evaluation_key(np.arange(count, dtype=np.uint64))
         loss_sum, parts = yield from self._run(step, Steps(chunk, first, keys))
-        structure = self._modes[False].output_structures[_shape_of(chunk)]
+        structure = self._modes[False].output_structures[self._shape_of(chunk)]
         outputs = pytree.tree_unflatten(parts, structure) if parts else None
         targets = chunk.targets(first, self.placement)
         if self.task.step is None:
@@ -179,7 +176,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         if training and (obstacle := optimizers.obstacle(self.optimizer)):
             self.reasons["optimizer"] = obstacle
             return False
-        mode, shape = self._modes.get(training), _shape_of(chunk)
+        mode, shape = self._modes.get(training), self._shape_of(chunk)
         if mode is not None and mode.refusals.get(shape, 0) >= _ATTEMPTS:
             return False
         if mode is None or self._state_may_differ:
@@ -230,7 +227,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         parts, structure = pytree.tree_flatten(result[1] if self.task.metrics or not capture.has_loss else [])
         capture.results = [result[0], *parts] if capture.has_loss else parts
         capture.graph = recorder.finish(capture.results)
-        self._modes[False].output_structures[_shape_of(chunk)] = structure
+        self._modes[False].output_structures[self._shape_of(chunk)] = structure
         step = self._adopt(capture, recorder.problem, time.perf_counter() - start)
         if step is None:
             loss, outputs, targets = map_tensors(Tensor.detach, result)
@@ -238,7 +235,7 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         return step
 
     def _adopt(self, capture: Capture, problem: str | None, seconds: float) -> Step | None:
-        mode, shape = self._modes[capture.training], _shape_of(capture.chunk)
+        mode, shape = self._modes[capture.training], self._shape_of(capture.chunk)
         if self._measure:
             capture.seconds_allowed = max(seconds, _MEASURABLE_SECONDS)
         try:
@@ -258,6 +255,5 @@ class TracingLearner(Learner, ABC, Generic[Step]):
         mode.assumed.update(capture.graph.assumed)
         return mode.steps[shape]
 
-
-def _shape_of(chunk: TableChunk) -> Hashable:
-    return chunk.batch_size, chunk.table.layout
+    def _shape_of(self, chunk: TableChunk) -> Hashable:
+        return chunk.batch_size, chunk.table.layout, self._prefix and self._prefix.key

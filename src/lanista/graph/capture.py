@@ -16,7 +16,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from lanista.graph.attention import SPELT_OUT
-from lanista.graph.graph import Graph, Node, Value, leaves, needed_for, stamp, substitute
+from lanista.graph.contents import stamp
+from lanista.graph.graph import Graph, Node, Value, leaves, needed_for, substitute
 
 # Calls that tell only what a capture is keyed by.
 _METADATA = frozenset(
@@ -64,7 +65,7 @@ def _name_of(function: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
-def _python_generators() -> tuple[Any, ...]:
+def python_generators() -> tuple[Any, ...]:
     _, words, *position = np.random.get_state()
     return random.getstate(), words[0], position
 
@@ -86,7 +87,7 @@ class Recorder(TorchFunctionMode):
         self.graph = Graph([self._define(tensor) for tensor in inputs])
 
     def __enter__(self) -> "Recorder":
-        self._generators = self._generators or _python_generators()
+        self._generators = self._generators or python_generators()
         return super().__enter__()
 
     def finish(self, outputs: Sequence[Any]) -> Graph:
@@ -95,7 +96,7 @@ class Recorder(TorchFunctionMode):
             self._refuse("its outputs are not all tensors")
         if self.problem is None:
             self.graph.outputs = [self._read(tensor) for tensor in outputs]
-        if _python_generators() != self._generators:
+        if python_generators() != self._generators:
             self._refuse("it draws random numbers from Python or NumPy")
         if any(tensor in self.graph.changing for tensor, _ in self.graph.assumed):
             self._refuse("Python code depends on a tensor's value, which it also changes")
@@ -167,7 +168,7 @@ class Recorder(TorchFunctionMode):
                 self.graph.assumed.append((value.tensor, stamp(value.tensor)))
 
     def _is_stored(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._stored_memory
+        return tensor.untyped_storage()._cdata in self._stored_memory
 
     def _define(self, tensor: Tensor, constant: bool = False) -> Value:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
@@ -196,7 +197,7 @@ class Recorder(TorchFunctionMode):
             return Value((), torch.float32, False)
         value = self._define(tensor)
         value.tensor = tensor
-        self._stored_memory.add(tensor.untyped_storage().data_ptr())
+        self._stored_memory.add(tensor.untyped_storage()._cdata)
         return value
 
     def _refuse(self, reason: str) -> None:

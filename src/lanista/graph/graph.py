@@ -20,7 +20,7 @@ class Value:
     constant: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Node:
     """A torch call. `name` is the same for its function, method, operator and in-place forms."""
 
@@ -66,12 +66,6 @@ class Graph:
             for value in node.operands
             if value.tensor is not None and not value.constant
         }
-
-
-def stamp(tensor: Tensor) -> tuple[int, int]:
-    """Changes when a tensor's contents do. The version alone misses batch norm's writes and those to `.data`."""
-    flat = tensor.detach().reshape(-1).contiguous()
-    return tensor._version, int((flat.view(torch.int32) if flat.element_size() >= 4 else flat).sum(dtype=torch.int32))
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

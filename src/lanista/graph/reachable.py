@@ -174,7 +174,7 @@ class PythonState(Reachable):
         if type(array) not in (Tensor, nn.Parameter) or array.layout != torch.strided:
             return id(array)
         hooked = bool(array._backward_hooks or array._post_accumulate_grad_hooks)
-        return id(array), array.data_ptr(), array.requires_grad, hooked
+        return id(array), array.untyped_storage()._cdata, array.storage_offset(), array.requires_grad, hooked
 
     def _generator(self, generator: Any) -> Any:
         if isinstance(generator, random.SystemRandom | types.GeneratorType):

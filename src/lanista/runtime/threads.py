@@ -14,7 +14,7 @@ Job = Callable[[np.ndarray], None]
 
 class KernelThreads:
     def __init__(self, count: int) -> None:
-        self.latest_job_seconds = 0.0
+        self.count, self.latest_job_seconds = count, 0.0
         self._stop = np.zeros(1, np.int64)
         # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
         self._pool = ThreadPoolExecutor(count, "lanista-kernels", torch.set_flush_denormal, (True,))

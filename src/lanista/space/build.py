@@ -1,10 +1,10 @@
-"""Building a candidate that shares nothing trainable with the user's objects or with other candidates.
+"""Building a candidate that cannot change the user's objects or other candidates.
 
 Copying every model would break those whose hooks or lambdas refer to their own layers, and nothing on a
 tensor says who made it. So a candidate is built twice: whatever both builds contain came from outside.
 """
 
-import copy
+import collections
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lanista.graph.contents import copy_model, is_shareable, share
 from lanista.runtime.seeding import seed_everything
 from lanista.space.choose import Choose
 from lanista.space.decisions import Choices
@@ -53,14 +54,16 @@ def _parts(model: nn.Module) -> Iterable[Any]:
 
 def _independent(model: nn.Module) -> nn.Module:
     parts = list(_parts(model))
-    frozen = {id(part): part for part in parts if type(part) is nn.Parameter and not part.requires_grad}
     if any(id(part) in _seen for part in parts):
-        # Frozen weights are never written, so the copy may point at the same memory.
-        return copy.deepcopy(model, {key: nn.Parameter(part.data, False) for key, part in frozen.items()})
-    for part in parts:
-        if isinstance(part, torch.Tensor) and id(part) not in frozen:
-            # A new Parameter may wrap old memory (Embedding.from_pretrained) or a NumPy array's.
+        return copy_model(model)
+    storages = [part.untyped_storage() for part in dict.fromkeys(parts) if isinstance(part, torch.Tensor)]
+    uses = collections.Counter(map(id, storages))
+    for part in dict.fromkeys(parts):
+        if isinstance(part, torch.Tensor):
             storage = part.untyped_storage()
-            if id(storage) in _seen or not storage.resizable():
+            if isinstance(part, nn.Parameter) and is_shareable(part) and uses[id(storage)] == 1:
+                share(part, part)
+            elif id(storage) in _seen or not storage.resizable():
+                # A new Parameter may wrap old memory (Embedding.from_pretrained) or a NumPy array's.
                 part.data = part.data.clone()
     return model

@@ -7,6 +7,7 @@ import collections
 import math
 import threading
 import time
+from pathlib import Path
 
 from lanista.space.decisions import Decision
 from lanista.study import store
@@ -14,6 +15,7 @@ from lanista.study.folder import write_whole
 from lanista.study.problem import Failure, Outlook, Report, Ticket
 from lanista.study.study import Study
 from lanista.study.trial import Trial
+from lanista.training.saving import Packed, files_needed
 
 
 class Ledger:
@@ -44,6 +46,8 @@ class Ledger:
                 trial.state = "paused"
                 self._queue.append((trial, None))
         writer.remove_unused_files(study.trials)
+        self._frozen_files = set(study.path.glob(f"frozen-{'[0-9a-f]' * 32}.safetensors"))
+        self._remove_unneeded_frozen()
         self._resumed = len(study.trials)
 
     @property
@@ -74,7 +78,7 @@ class Ledger:
                 self._store.save([trial], map(self._decisions.__getitem__, trial.choices))
                 if failure is None:
                     file = store.checkpoint_file(self.study.path, trial.number)
-                    checkpoint = file.read_bytes() if trial.number < self._resumed and file.exists() else None
+                    checkpoint = file if trial.number < self._resumed and file.exists() else None
                     return Ticket(trial.number, trial.choices, checkpoint, trial.number >= self._resumed)
                 self.report(Report(trial.number, "failed", failure=failure))
             return None
@@ -109,15 +113,16 @@ class Ledger:
     def _record(self, trial: Trial, report: Report) -> None:
         checkpoint = store.checkpoint_file(self.study.path, trial.number)
         trial.history, trial.fused, trial.unfused_reason = report.history, report.fused, report.unfused_reason
-        trial.seconds = report.seconds
+        trial.seconds, trial.shared = report.seconds, report.shared
         if report.state in ("running", "paused"):
             trial.state = report.state
             if report.tensors is not None:
-                write_whole(checkpoint, report.tensors)
+                self._write(checkpoint, report.tensors)
                 self._store.save([trial])
         else:
             self._finish(trial, report)
             checkpoint.unlink(missing_ok=True)
+            self._remove_unneeded_frozen()
         if report.state != "running":
             self.running.remove(trial.number)
             self.changed.notify_all()
@@ -129,7 +134,7 @@ class Ledger:
             rivals = [*self._kept, outcome]
             worth_keeping = set(rivals if len(rivals) <= self._keep else self._best_of(rivals))
             if outcome in worth_keeping:
-                write_whole(store.weights_file(self.study.path, trial.number), report.tensors)
+                self._write(store.weights_file(self.study.path, trial.number), report.tensors)
                 dropped = [other for other in self._kept if other not in worth_keeping]
                 self._kept = [other for other in self._kept if other in worth_keeping] + [trial]
                 trial.has_weights = True
@@ -145,6 +150,24 @@ class Ledger:
             store.weights_file(self.study.path, other.number).unlink(missing_ok=True)
         self.finished += 1
         self.unannounced.append(trial)
+
+    def _write(self, file: Path, packed: Packed) -> None:
+        for name in packed.frozen:
+            if self.study.path / name not in self._frozen_files:
+                write_whole(self.study.path / name, packed.frozen_file(name))
+                self._frozen_files.add(self.study.path / name)
+        write_whole(file, packed.data)
+
+    def _remove_unneeded_frozen(self) -> None:
+        unneeded = set(self._frozen_files)
+        for file in self._store.tensor_files() if unneeded else ():
+            with file.open("rb") as opened:
+                unneeded -= {self.study.path / name for name in files_needed(opened)}
+            if not unneeded:
+                break
+        self._frozen_files -= unneeded
+        for file in unneeded:
+            file.unlink(missing_ok=True)
 
     def _best_of(self, trials: list[Trial]) -> list[Trial]:
         goal = self.study.goal

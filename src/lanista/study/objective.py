@@ -51,7 +51,7 @@ def run_objective(objective: Objective, problem: Problem, ticket: Ticket, send: 
         report = trial._news()
         report.state, report.metrics = "complete", metrics
         if isinstance(candidate, nn.Module):
-            report.tensors = saving.pack(saving.model_state(candidate))
+            report.tensors = saving.pack(saving.model_state(candidate), frozen_apart=True)
     except Exception as error:
         report = trial._news().failed(error)
     send(report)

@@ -5,6 +5,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lanista.errors import LanistaError, UsageError
@@ -13,6 +14,7 @@ from lanista.space.build import Builder
 from lanista.space.decisions import Choices
 from lanista.study.goal import Goal
 from lanista.study.trial import State
+from lanista.training.saving import Packed
 from lanista.training.task import Task
 
 Objective = Callable[[Any, Any], Any]
@@ -36,7 +38,7 @@ class Ticket:
 
     number: int
     choices: Choices
-    checkpoint: bytes | None = None
+    checkpoint: Path | None = None
     rehearsed: bool = False
     """Whether the process that runs the search has rehearsed its build."""
 
@@ -78,8 +80,9 @@ class Report:
     fused: bool = False
     unfused_reason: str | None = None
     seconds: float = 0.0
-    tensors: bytes | None = None
+    tensors: Packed | None = None
     failure: Failure | None = None
+    shared: str | None = None
 
     def failed(self, error: Exception) -> "Report":
         return dataclasses.replace(self, state="failed", failure=Failure.of(error))

@@ -146,9 +146,9 @@ class _Run:
 
     def epoch_ended(self) -> bool:
         if self._file is not None:
-            checkpoint = self._checkpoints.take_if_due(self._state, force=self.learner.finished)
+            checkpoint = self._checkpoints.take_if_due(lambda: saving.pack(self._state()), force=self.learner.finished)
             if checkpoint is not None:
-                write_whole(self._file, checkpoint)
+                write_whole(self._file, checkpoint.data)
         return not self.learner.finished
 
     def failed(self, error: Exception) -> None:

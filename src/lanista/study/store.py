@@ -111,11 +111,11 @@ class Store:
     def remove_unused_files(self, trials: list[Trial]) -> None:
         used = {weights_file(self.folder, trial.number) for trial in trials if trial.has_weights}
         used |= {checkpoint_file(self.folder, trial.number) for trial in trials if trial.state == "paused"}
-        for file in self._tensor_files():
+        for file in self.tensor_files():
             if file not in used:
                 file.unlink()
 
-    def _tensor_files(self) -> Iterator[Path]:
+    def tensor_files(self) -> Iterator[Path]:
         pattern = re.compile(r"(weights|checkpoint)-\d+\.safetensors")
         return (file for file in self.folder.iterdir() if pattern.fullmatch(file.name))
 

@@ -71,7 +71,7 @@ class Study:
                 f"The weights of trial {trial.number} were not kept, or {file} was removed. A search keeps the "
                 "best few: pass keep='all' to keep every one."
             )
-        saving.load_model_state(model.cpu(), saving.unpack(file.read_bytes()))
+        saving.load_model_state(model.cpu(), saving.unpack(file.read_bytes(), self.path))
         saving.CHOICES[model] = trial.choices
         return model.eval()
 

@@ -17,10 +17,10 @@ class Trainee:
         self.learner = learner
         self._problem, self._number, self._report = problem, ticket.number, report
         self._checkpoints = saving.Checkpointer()
-        self._best_weights: bytes | None = None
+        self._best_weights: saving.Packed | None = None
         self._best_metrics: dict[str, float] = {}
         self._started, self._earlier_seconds = time.monotonic(), 0.0
-        if state := _readable(ticket.checkpoint):
+        if state := _readable(ticket):
             saving.load_learner_state(learner, state)
             self._best_weights, self._best_metrics = state["best_weights"], state["best_metrics"]
             self._earlier_seconds = state["seconds"]
@@ -32,16 +32,19 @@ class Trainee:
         undefined = [name for name in goal.names if math.isnan(metrics[name])]
         may_keep = (self._problem.keep_epoch == "best" or learner.finished) and not undefined
         if may_keep and (not self._best_metrics or goal.costs(metrics) < goal.costs(self._best_metrics)):
-            self._best_weights, self._best_metrics = saving.pack(saving.model_state(learner.model)), metrics
+            self._best_weights, self._best_metrics = (
+                saving.pack(saving.model_state(learner.model), frozen_apart=True),
+                metrics,
+            )
         if learner.finished:
             if not self._best_metrics:
                 raise TrialError(f"The metric {undefined[0]!r} is nan, so the trial cannot be ranked.")
             self._report(self._news("complete", self._best_weights))
             return False
-        outlook = self._report(self._news("running", self._checkpoints.take_if_due(self._state)))
+        outlook = self._report(self._news("running", self._checkpoints.take_if_due(self._checkpoint)))
         epoch_seconds = (time.monotonic() - self._started) / (len(learner.history) - self._earlier_epochs)
         if outlook.is_overdue and epoch_seconds * (learner.task.epochs - len(learner.history)) > outlook.grace_left:
-            self._report(self._news("paused", saving.pack(self._state())))
+            self._report(self._news("paused", self._checkpoint()))
             return False
         return True
 
@@ -52,15 +55,15 @@ class Trainee:
     def _seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def _state(self) -> dict[str, object]:
+    def _checkpoint(self) -> saving.Packed:
         own = {
             "best_weights": self._best_weights,
             "best_metrics": self._best_metrics,
             "seconds": self._seconds,
         }
-        return saving.learner_state(self.learner) | own
+        return saving.pack(saving.learner_state(self.learner) | own, frozen_apart=True)
 
-    def _news(self, state: State, tensors: bytes | None) -> Report:
+    def _news(self, state: State, tensors: saving.Packed | None) -> Report:
         learner = self.learner
         metrics = self._best_metrics if state == "complete" else {}
         return Report(
@@ -68,16 +71,17 @@ class Trainee:
             state,
             list(learner.history),
             metrics,
-            learner.fused,
+            learner.fused or learner.shared is not None,
             learner.reason,
             self._seconds,
             tensors,
+            shared=learner.shared,
         )
 
 
-def _readable(checkpoint: bytes | None) -> Any:
+def _readable(ticket: Ticket) -> Any:
     """A power cut can damage a checkpoint. Training the trial from its start gives the same result."""
     try:
-        return checkpoint and saving.unpack(checkpoint)
+        return ticket.checkpoint and saving.unpack(ticket.checkpoint.read_bytes(), ticket.checkpoint.parent)
     except LanistaError:
         return None

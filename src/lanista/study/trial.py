@@ -20,6 +20,7 @@ class Trial:
     history: list[dict[str, float]] = field(default_factory=list, repr=False)
     fused: bool = False
     unfused_reason: str | None = field(default=None, repr=False)
+    shared: str | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
     seconds: float = field(default=0.0, repr=False)
     has_weights: bool = field(default=False, repr=False)

@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,15 @@ def as_batch(batch: Any) -> Any:
     return pytree.tree_map(convert, batch)
 
 
+class WithFeatures(NamedTuple):
+    """A batch, and beside it what the frozen start of a model gives for it."""
+
+    features: list[Tensor]
+    batch: Any
+
+
 def target_of(batch: Any) -> Any:
+    batch = batch.batch if isinstance(batch, WithFeatures) else batch
     if isinstance(batch, dict):
         return batch.get("labels")
     return batch[-1] if isinstance(batch, tuple | list) else None
@@ -81,8 +89,11 @@ def _labels_in(target: Any) -> list[int]:
 class Table:
     """Examples in memory: tensors of equal length, and the structure that makes them a batch."""
 
-    def __init__(self, columns: list[Tensor], structure: pytree.TreeSpec) -> None:
-        self.columns, self.structure = columns, structure
+    def __init__(self, columns: list[Tensor], structure: pytree.TreeSpec, lasting: Any = None) -> None:
+        """`lasting` is given if the table is a passing part of a larger data set."""
+        self.columns, self.structure, self.is_whole = columns, structure, lasting is None
+        self.lasting: dict[Any, Any] = {} if lasting is None else lasting
+        """What fast paths remember about the whole data set."""
         self._on_device: dict[torch.device, list[Tensor]] = {}
         self.derived: dict[str, Any] = {}
         """Other forms of the columns, which fast paths keep here so that candidates share them."""

@@ -31,6 +31,7 @@ class Reader:
         self.source = as_source(data, name)
         self._name, self._seed, self._shuffle, self._drop_last = name, seed, shuffle, drop_last
         self._orders: dict[int, Tensor] = {}
+        self._lasting: dict[Any, Any] = {}
         self._generators = _generators_of(data)
         self._generator_states = [[generator.get_state() for generator in self._generators]]
 
@@ -38,7 +39,7 @@ class Reader:
         """Pass `number` through the data."""
         if isinstance(self.source, Table):
             return self._table_chunks(self.source, self._rows(len(self.source), batch_size, number))
-        return _stack(self._batches(batch_size, number))
+        return _stack(self._batches(batch_size, number), self._lasting)
 
     def epochs(self, batch_size: int, first: int, steps: int | None) -> Iterator[Iterator[Chunk]]:
         """Epochs from `first` on: one pass each, or the next `steps` batches of one pass after another."""
@@ -48,7 +49,7 @@ class Reader:
         elif isinstance(self.source, Batches):
             batches = self._endless(lambda number: self._batches(batch_size, number), first * steps)
             while True:
-                yield _stack(itertools.islice(batches, steps))
+                yield _stack(itertools.islice(batches, steps), self._lasting)
         else:
             source, count = self.source, len(self.source)
             lines = self._endless(lambda number: _lines(self._rows(count, batch_size, number)), first * steps)
@@ -58,7 +59,7 @@ class Reader:
                     runs = [torch.stack(list(run)) for _, run in itertools.groupby(taken, len)]
                     yield self._table_chunks(source, runs)
                 else:
-                    yield _stack(self._seeded(_collated(source, taken), epoch))
+                    yield _stack(self._seeded(_collated(source, taken), epoch), self._lasting)
 
     def check_batch_size(self, batch_size: int) -> None:
         if self._drop_last and not isinstance(self.source, Batches) and batch_size > len(self.source):
@@ -180,14 +181,14 @@ def _collated(examples: Examples, lines: Iterable[Tensor]) -> Iterator[Any]:
             yield default_collate([dataset[index] for index in line.tolist()])
 
 
-def _stack(batches: Iterable[Any]) -> Iterator[Chunk]:
+def _stack(batches: Iterable[Any], lasting: dict[Any, Any]) -> Iterator[Chunk]:
     """Join neighbouring batches of one shape into chunks."""
     run: list[list[Tensor]] = []
     run_layout: Any = None
 
     def joined() -> Iterator[Chunk]:
         if run:
-            table = Table([torch.cat(column) for column in zip(*run, strict=True)], run_layout[0])
+            table = Table([torch.cat(column) for column in zip(*run, strict=True)], run_layout[0], lasting)
             rows = torch.arange(len(table)).view(len(run), -1)
             run.clear()
             yield TableChunk(table, rows)

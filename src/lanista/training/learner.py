@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lanista.errors import TrialError, UsageError, whole_number
+from lanista.graph.contents import original_of
 from lanista.runtime.devices import device_of
 from lanista.runtime.seeding import derive, seed_everything
 from lanista.runtime.startup import without_loading_dynamo
@@ -129,6 +130,8 @@ class Learner(Predictor):
         self.steps = 0
         self.fused = False
         """Whether a fast path has trained it."""
+        self.shared: str | None = None
+        """The frozen modules whose outputs it takes from a cache."""
         self.reasons: dict[Hashable, str] = {}
         """Why parts of it ran in plain PyTorch."""
         self._loss_sum: Any = 0.0
@@ -147,7 +150,9 @@ class Learner(Predictor):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._parameters if not nn.parameter.is_lazy(weight))
+        """What its weights add to the memory in use."""
+        own = (weight for weight in self._parameters if not (nn.parameter.is_lazy(weight) or original_of(weight)))
+        return sum(weight.nbytes for weight in own)
 
     @property
     def steps_scheduler(self) -> bool:

@@ -1,17 +1,21 @@
 """Weights and checkpoints as safetensors. What is not a tensor goes in the header, as JSON."""
 
+import io
 import json
 import time
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from lanista.errors import LanistaError, TrialError
+from lanista.graph.contents import original_of
 from lanista.runtime.devices import device_of
 from lanista.runtime.startup import without_loading_dynamo
 from lanista.training.learner import Learner
@@ -27,31 +31,53 @@ class Checkpointer:
     def __init__(self) -> None:
         self._due = time.monotonic() + 1.0
 
-    def take_if_due(self, state: Callable[[], Any], force: bool = False) -> bytes | None:
+    def take_if_due(self, packing: Callable[[], "Packed"], force: bool = False) -> "Packed | None":
         start = time.monotonic()
         if start < self._due and not force:
             return None
-        packed = pack(state())
+        packed = packing()
         # Writing it will take about as long again.
         self._due = start + max(1.0, 100 * (time.monotonic() - start))
         return packed
 
 
-def pack(tree: Any) -> bytes:
+@dataclass
+class Packed:
+    """A safetensors file, and by file name the frozen weights that it refers to and others may share."""
+
+    data: bytes
+    frozen: dict[str, Tensor | bytes] = field(default_factory=dict)
+
+    def frozen_file(self, name: str) -> bytes:
+        content = self.frozen[name]
+        return content if isinstance(content, bytes) else pack(content).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self.data, {name: self.frozen_file(name) for name in self.frozen})
+
+
+def pack(tree: Any, frozen_apart: bool = False) -> Packed:
     """Nested dicts, lists and tuples of tensors and plain values. Tied tensors are stored once."""
+    frozen: dict[str, Tensor | bytes] = {}
+    needed: set[str] = set()
     tensors: dict[str, Tensor] = {}
     names: dict[Any, str] = {}
 
     def encode(item: Any, path: str) -> Any:
+        if isinstance(item, Tensor) and frozen_apart and (original := original_of(item)):
+            frozen[name := f"frozen-{original.digest}.safetensors"] = original.tensor
+            return {"file": name}
         if isinstance(item, Tensor):
             dense = item.detach() if item.layout == torch.strided else item.detach().to_dense()
-            identity = dense.data_ptr(), dense.shape, dense.stride(), dense.dtype
+            identity = dense.untyped_storage()._cdata, dense.storage_offset(), dense.shape, dense.stride(), dense.dtype
             if identity not in names or item.layout != torch.strided:
                 names[identity] = path
                 tensors[path] = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
             return {"tensor" if item.layout == torch.strided else "sparse": names[identity]}
-        if isinstance(item, bytes):
-            tensors[path] = torch.frombuffer(bytearray(item), dtype=torch.uint8)
+        if isinstance(item, Packed):
+            tensors[path] = torch.frombuffer(bytearray(item.data), dtype=torch.uint8)
+            frozen.update(item.frozen)
+            needed.update(files_needed(io.BytesIO(item.data)))
             return {"bytes": path}
         if isinstance(item, dict):
             return {"dict": [[key, encode(value, f"{path}/{key}")] for key, value in item.items()]}
@@ -65,13 +91,14 @@ def pack(tree: Any) -> bytes:
         raise TrialError(f"{path.lstrip('/')} is a {type(item).__name__}, which cannot be saved without pickle.")
 
     header = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(encode(tree, ""))}
-    return safetensors.torch.save(tensors, header)
+    return Packed(safetensors.torch.save(tensors, header | {"needs": " ".join(sorted(needed | set(frozen)))}), frozen)
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes, folder: Path | None = None) -> Any:
+    """`folder` is where any frozen weights are."""
     try:
         tensors = safetensors.torch.load(data)
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        header = _header(io.BytesIO(data))
         if int(header["format_version"]) > FORMAT_VERSION:
             raise LanistaError("These weights were saved by a newer Lanista. Upgrade to read them.")
         tree = json.loads(header["tree"])
@@ -85,7 +112,11 @@ def unpack(data: bytes) -> Any:
         if kind in ("tensor", "sparse"):
             return tensors[content] if kind == "tensor" else tensors[content].to_sparse()
         if kind == "bytes":
-            return tensors[content].numpy().tobytes()
+            return Packed(tensors[content].numpy().tobytes())
+        if kind == "file":
+            if folder is None or not (file := folder / Path(content).name).is_file():
+                raise LanistaError(f"The saved weights need {content}, which is missing from the study's folder.")
+            return unpack(file.read_bytes())
         if kind == "dict":
             return {key: decode(value) for key, value in content}
         return (list if kind == "list" else tuple)(map(decode, content))
@@ -93,9 +124,23 @@ def unpack(data: bytes) -> Any:
     return decode(tree)
 
 
+def _header(file: BinaryIO) -> dict[str, str]:
+    return json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**27)))["__metadata__"]
+
+
+def files_needed(file: BinaryIO) -> list[str]:
+    """The frozen weights that a file refers to. None if it is damaged."""
+    try:
+        return _header(file)["needs"].split()
+    except (KeyError, ValueError):
+        return []
+
+
 def model_state(model: nn.Module) -> dict[str, Any]:
     """All that training can change in a model: its state dict, other buffers and numeric attributes."""
-    weights = {name: value for name, value in model.state_dict().items() if not nn.parameter.is_lazy(value)}
+    weights = {
+        name: value for name, value in model.state_dict(keep_vars=True).items() if not nn.parameter.is_lazy(value)
+    }
     modules = {}
     for path, module in model.named_modules():
         numbers = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)}

@@ -20,7 +20,7 @@ class CompiledLearner(TracingLearner[CompiledStep]):
 
     def __init__(self, *args: Any, threads: KernelThreads, measure: bool) -> None:
         super().__init__(*args, measure=measure)
-        self._threads = threads
+        self._threads, self.feature_threads = threads, threads.count
 
     def _compile(self, capture: Capture) -> CompiledStep:
         step = CompiledStep(capture, self)

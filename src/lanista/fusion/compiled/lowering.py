@@ -17,7 +17,8 @@ from lanista.fusion.compiled import lanes
 from lanista.fusion.compiled.buffers import DTYPES, FLAT, Buffer, View, as_floats, in_order
 from lanista.fusion.compiled.kernel import Function
 from lanista.fusion.compiled.program import Instruction, Slot
-from lanista.graph.graph import Node, Value, stamp
+from lanista.graph.contents import stamp
+from lanista.graph.graph import Node, Value
 
 RULES: dict[str, Callable[..., Any]] = {}
 ELEMENTWISE: set[str] = set()

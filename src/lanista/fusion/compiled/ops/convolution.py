@@ -25,6 +25,7 @@ from lanista.fusion.compiled.program import Slot
 from lanista.fusion.compiled.spans import Floats
 from lanista.fusion.compiled.vectors import LANES
 from lanista.fusion.compiled.windows import Window
+from lanista.graph.contents import digest
 from lanista.graph.graph import Value
 
 _packed_frozen: "weakref.WeakValueDictionary[Any, Tensor]" = weakref.WeakValueDictionary()
@@ -129,14 +130,13 @@ def _packed(
         return slot
     # Candidates on one frozen backbone share the packed copy, which then stays in cache.
     frozen = program.contents(weight)
-    key = frozen.data_ptr(), program.copied[-1][1], frozen.shape, frozen.stride(), groups, for_backward
+    key = digest(frozen), groups, for_backward
     packed = _packed_frozen.get(key)
     if packed is None:
         split = frozen.detach().reshape(groups, outputs, inputs, taps)
         packed = (split.flip(3).permute(0, 2, 3, 1) if for_backward else split.transpose(2, 3)).clone(
             memory_format=torch.contiguous_format
         )
-        packed.source = frozen.untyped_storage()  # type: ignore[attr-defined]  # so that its address is not reused
         _packed_frozen[key] = packed
     return packed
 

@@ -1,0 +1,1 @@
+"""Common sub-expression elimination: frozen parts of a model run once for each example, for all candidates."""

@@ -1,0 +1,197 @@
+"""A learner whose frozen start is not run, but read from columns beside the batch."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from lanista.errors import Unsupported
+from lanista.fusion import optimizers
+from lanista.fusion.shared.features import FastestLinear, FeatureCache
+from lanista.fusion.shared.prefix import Prefix, find_prefix, frozen_modules, intercepting
+from lanista.graph.bytecode import is_library_module
+from lanista.graph.contents import copy_model, stamp
+from lanista.graph.reachable import PythonState
+from lanista.training.batches import Chunk, Table, TableChunk, WithFeatures
+from lanista.training.learner import Learner, Predictor, Work
+
+_TRIAL_EXAMPLES = 3
+_MOST_EXAMPLES_AT_ONCE = 64
+
+
+class _Enough(BaseException):
+    """Ends a forward pass once the features are known."""
+
+
+@dataclass
+class _Mode:
+    state: PythonState
+    stamps: list[Any]
+    prefixes: dict[Hashable, Prefix | None] = field(default_factory=dict)
+
+
+class SharingLearner(Learner):
+    feature_threads = 1
+    """For computing features, during which the threads that train have nothing to do."""
+
+    def __init__(self, *args: Any, measure: bool) -> None:
+        """With `measure`, timings may pick between ways of doing the same thing."""
+        super().__init__(*args)
+        self._measure = measure
+        self._sharing: dict[bool, _Mode] = {}
+        self._prefix: Prefix | None = None
+        self._frozen: dict[str, nn.Module] = {}
+        self._is_new_pass = True
+        # A hand-written step() could touch the model at any step.
+        schedule = getattr(self.scheduler, "step", None)
+        self._schedule_is_known = is_library_module(getattr(schedule, "__module__", "torch"))
+
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self._is_new_pass = True
+
+    def begin_evaluation(self) -> None:
+        super().begin_evaluation()
+        self._is_new_pass = True
+
+    def train(self, chunk: Chunk) -> Work:
+        for piece in self._with_features(chunk, training=True):
+            yield from super().train(piece)
+
+    def predict(self, chunk: Chunk) -> Work:
+        for piece in self._with_features(chunk, training=False):
+            yield from super().predict(piece)
+
+    def forward(self, batch: Any, with_loss: bool = True) -> tuple[Any, Any, Any]:
+        if not isinstance(batch, WithFeatures):
+            return super().forward(batch, with_loss)
+        assert self._prefix is not None
+        features = dict(zip(self._prefix.features, batch.features, strict=True))
+        calls, count = iter(self._prefix.calls), len(batch.features[0])
+
+        def remembered(path: str, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            call = next(calls, None)
+            if call is not None and call.path != path:
+                raise Unsupported("its frozen layers ran in another order on this batch; use fuse=False")
+            if call is None or not call.is_cached:
+                return real(*args, **kwargs)
+            # Nothing depends on an output that was not kept.
+            blank = functools.partial(torch.zeros, device=self.placement.device)
+            outputs = [
+                features[out] if out in features else blank(count, *out.shape[1:], dtype=out.dtype)
+                for out in call.outputs
+            ]
+            return pytree.tree_unflatten(outputs, call.structure)
+
+        with intercepting(self._frozen, remembered):
+            return super().forward(batch.batch, with_loss)
+
+    def _with_features(self, chunk: Chunk, training: bool) -> Iterator[Chunk]:
+        prefix = self._prefix = self._prefix_for(chunk, training) if isinstance(chunk, TableChunk) else None
+        if prefix is None or not isinstance(chunk, TableChunk):
+            yield chunk
+            return
+        self.shared = prefix.description
+        size = sum(math.prod(value.shape[1:]) * value.dtype.itemsize for value in prefix.features)
+        cache = chunk.table.lasting.setdefault("features", FeatureCache())
+        yield from cache.extend(
+            chunk, prefix.key, prefix.columns, size, functools.partial(self._compute, prefix, training)
+        )
+
+    def _prefix_for(self, chunk: TableChunk, training: bool) -> Prefix | None:
+        if self._is_new_pass:
+            self._is_new_pass = False
+            may_change_any_step = (self.steps_scheduler and not self._schedule_is_known) or optimizers.is_hooked(
+                self.optimizer
+            )
+            self._frozen = {} if may_change_any_step else frozen_modules(self.model)
+            if self._frozen:
+                state = PythonState(self.model, (self.loss_function, self.task.step))
+                mode = self._sharing.get(training)
+                if (
+                    mode is None
+                    or state.difference(mode.state)
+                    or any(stamp(tensor) != old for tensor, old in mode.stamps)
+                ):
+                    self._sharing[training] = _Mode(state, [])
+        if not self._frozen:
+            return None
+        mode, layout = self._sharing[training], chunk.table.layout
+        if layout not in mode.prefixes:
+            mode.prefixes[layout] = prefix = self._find(chunk.table, training)
+            if prefix is not None:
+                tensors = list(mode.state.tensors.values())
+                mode.stamps += [(tensors[index], stamp(tensors[index])) for index in prefix.sources]
+        return mode.prefixes[layout]
+
+    def _spare(self, training: bool) -> tuple[nn.Module, Callable[[Any], Any]]:
+        """A copy of the model, and its forward pass, which can be run without consequence."""
+        spare = copy.copy(self)
+        spare.model = copy_model(self.model)
+        return spare.model, lambda batch: Predictor.forward(spare, batch, with_loss=training)
+
+    def _find(self, table: Table, training: bool) -> Prefix | None:
+        # Every candidate is tried on the same examples, so that equal keys can be seen to give equal features.
+        rows = torch.arange(_TRIAL_EXAMPLES + 2) % len(table)
+        examples = table.lasting.setdefault(
+            table.layout, Table([part[rows] for part in table.columns], table.structure)
+        )
+        try:
+            model, forward = self._spare(training)
+            batch = examples.take(torch.arange(_TRIAL_EXAMPLES), self.placement)
+            prefix = find_prefix(model, forward, batch, (self.loss_function, self.task.step))
+            if prefix is not None and prefix.key not in table.lasting:
+                among_others = self._compute(prefix, training, examples, torch.arange(len(examples)).flip(0))
+                table.lasting[prefix.key] = [feature.flip(0)[:_TRIAL_EXAMPLES] for feature in among_others]
+            if prefix is not None and not all(map(self._agree, prefix.sample, table.lasting[prefix.key])):
+                raise Unsupported("what they give for an example depends on the rest of its batch")
+        except Exception as error:
+            self.reasons["unshared"] = f"its frozen layers were not shared: {error}"
+            return None
+        return prefix
+
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        # On a GPU, convolutions round to fewer bits, in ways that depend on the batch size.
+        tolerance = 1e-4 if self.placement.device.type == "cpu" and self.task.precision == "float32" else 1e-2
+        return bool((first.double() - second.double()).norm() <= tolerance * first.double().norm())
+
+    def _compute(self, prefix: Prefix, training: bool, table: Table, rows: Tensor) -> list[Tensor]:
+        model, forward = self._spare(training)
+        features = [
+            torch.empty(len(rows), *value.shape[1:], dtype=value.dtype, device="cpu") for value in prefix.features
+        ]
+        places = dict(zip(prefix.features, features, strict=True))
+        calls, start = iter(prefix.calls), 0
+
+        def keeping(path: str, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            call, result = next(calls), real(*args, **kwargs)
+            for value, output in zip(call.outputs, pytree.tree_leaves(result), strict=False):
+                if value in places:
+                    places[value][start : start + len(output)] = output
+            if call is prefix.calls[-1]:
+                raise _Enough
+            return result
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(threads, self.feature_threads if self._measure else 1))
+        try:
+            with (
+                torch.no_grad(),
+                intercepting(frozen_modules(model), keeping),
+                FastestLinear() if self._measure else contextlib.nullcontext(),
+            ):
+                for part in rows.split(min(_MOST_EXAMPLES_AT_ONCE, self.task.evaluation_batch_size)):
+                    calls = iter(prefix.calls)
+                    with contextlib.suppress(_Enough):
+                        forward(table.take(part, self.placement))
+                    start += len(part)
+        finally:
+            torch.set_num_threads(threads)
+        return features

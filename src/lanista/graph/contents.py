@@ -1,0 +1,80 @@
+"""Tensors by content: noticing changes, naming equal ones, and holding equal frozen weights once."""
+
+import copy
+import functools
+import hashlib
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+SHARED_BYTES = 2**16
+"""Smaller weights are not worth sharing."""
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """Changes when a tensor's contents do. The version alone misses batch norm's writes and those to `.data`."""
+    if original := original_of(tensor):
+        return tensor._version, original.checksum
+    flat = tensor.detach().reshape(-1).contiguous()
+    return tensor._version, int((flat.view(torch.int32) if flat.element_size() >= 4 else flat).sum(dtype=torch.int32))
+
+
+def digest(tensor: Tensor) -> str:
+    """A name for a tensor's shape, type and contents."""
+    if original := original_of(tensor):
+        return original.digest
+    # A copy, because NumPy's view of a shared tensor would end the sharing.
+    content = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1).view(torch.uint8).numpy()
+    hashed = hashlib.sha256(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
+    hashed.update(content.data)
+    return hashed.hexdigest()[:32]
+
+
+class Original:
+    """The one copy of some frozen weights, which nothing ever writes to."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.checksum = tensor.clone(), stamp(tensor)[1]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self.tensor)
+
+
+_originals: "weakref.WeakValueDictionary[Any, Original]" = weakref.WeakValueDictionary()
+# Unlike data_ptr, this does not count as a write.
+_address = torch._C._data_address  # type: ignore[attr-defined]
+_copies = WeakIdKeyDictionary()
+
+
+def original_of(tensor: Tensor) -> Original | None:
+    """The original that a tensor shares its memory with, as long as nothing has written to the tensor."""
+    original = _copies.get(tensor)
+    return original if original is not None and _address(tensor) == _address(original.tensor) else None
+
+
+def is_shareable(tensor: Tensor) -> bool:
+    is_frozen = type(tensor) is nn.Parameter and not tensor.requires_grad and tensor.layout == torch.strided
+    return is_frozen and tensor.nbytes >= SHARED_BYTES and not tensor.is_meta
+
+
+def share(source: Tensor, twin: nn.Parameter) -> nn.Parameter:
+    """Give `twin` the contents of `source`, in memory that equal weights share until one is written to."""
+    original = original_of(source)
+    if original is None:
+        key = source.shape, source.stride(), source.dtype, source.device, stamp(source)[1]
+        original = _originals.get(key)
+        if original is None or not original.tensor.equal(source):
+            original = _originals[key] = Original(source.detach())
+    twin.data = original.tensor._lazy_clone()
+    _copies[twin] = original
+    return twin
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, in which large frozen weights are shared."""
+    frozen = filter(is_shareable, model.parameters())
+    return copy.deepcopy(model, {id(weight): share(weight, nn.Parameter(weight.data, False)) for weight in frozen})

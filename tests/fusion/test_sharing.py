@@ -1,0 +1,191 @@
+"""Frozen layers run once for each example, are held and saved once, and change no result."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+import lanista
+from lanista.fusion.shared import features
+from lanista.fusion.shared.learner import SharingLearner
+from lanista.graph.contents import original_of
+from lanista.space.build import build
+from lanista.strategies import Grid
+
+
+class Encoder(nn.Module):
+    """Branches on its data and returns a dict, as a library's encoder does."""
+
+    def __init__(self, seed=0, middle=None):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layers = nn.Sequential(nn.Linear(6, 200), middle or nn.BatchNorm1d(200), nn.Linear(200, 100))
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        hidden = self.layers(x if x.isfinite().all() else x.nan_to_num())
+        return {"hidden": hidden, "unused": hidden * 2}
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder, width, is_live=False, scale=1.0):
+        super().__init__()
+        self.encoder, self.is_live, self.scale = encoder, is_live, scale
+        self.head = nn.Sequential(nn.Linear(100, width), nn.Dropout(0.2), nn.Linear(width, 3))
+        self.register_buffer("centre", torch.full((6,), 0.1))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.encoder.train(mode and self.is_live)
+        return self
+
+    def forward(self, x):
+        return self.head(self.encoder(x=(x - self.centre.view(1, 6)) * self.scale)["hidden"])
+
+
+GENERATOR = torch.Generator().manual_seed(0)
+X = torch.randn(90, 6, generator=GENERATOR)
+DATA = X, X[:, :3].argmax(1)
+
+
+class Noisy(Dataset):
+    def __init__(self, noise):
+        self.noise = noise
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + self.noise * torch.randn(6), DATA[1][index]
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """How many examples each computation of features covered, leaving out the few that a prefix is tried on."""
+    counts, compute = [], SharingLearner._compute
+
+    def counting(self, prefix, training, table, rows):
+        counts.extend([len(rows)] if len(table) > 5 else [])
+        return compute(self, prefix, training, table, rows)
+
+    monkeypatch.setattr(SharingLearner, "_compute", counting)
+    return counts
+
+
+def search_both_ways(space, train=DATA, optimizer=torch.optim.SGD, **settings):
+    task = lanista.Task(
+        train=train,
+        valid=(X[:40], DATA[1][:40]),
+        loss=F.cross_entropy,
+        optimizer=lambda weights, choose: optimizer(weights, lr=0.02),
+        epochs=3,
+        batch_size=16,
+        **settings,
+    )
+    fused, plain = (
+        lanista.search(space, task, minimize="loss", strategy=Grid(), fuse=fuse, keep="all", workers=1)
+        for fuse in ("always", False)
+    )
+    for ours, theirs in zip(fused.trials, plain.trials, strict=True):
+        assert ours.metrics == pytest.approx(theirs.metrics, rel=2e-4)
+        torch.testing.assert_close(ours.model().state_dict(), theirs.model().state_dict(), rtol=1e-3, atol=1e-4)
+    return fused
+
+
+@pytest.mark.parametrize("own_copy", [False, True])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adadelta])
+def test_each_example_is_encoded_once(own_copy, optimizer, encoded):
+    encoder = Encoder()
+    study = search_both_ways(
+        lambda choose: Classifier(Encoder() if own_copy else encoder, choose("width", [4, 8, 9])), optimizer=optimizer
+    )
+    assert encoded == [90, 40]
+    assert all(trial.fused and trial.shared == "encoder" for trial in study.trials)
+    assert (optimizer is torch.optim.SGD) == all(trial.unfused_reason is None for trial in study.trials)
+    assert len(list(study.path.glob("frozen-*"))) == 1
+    assert all(file.stat().st_size < 30_000 for file in study.path.glob("weights-*"))
+
+
+def test_encoders_or_inputs_that_differ_are_kept_apart(encoded):
+    search_both_ways(
+        lambda choose: Classifier(Encoder(choose("seed", [0, 1])), 4, scale=choose("scale", [1.0, 1.0001]))
+    )
+    assert sum(encoded) == 4 * 130
+
+
+@pytest.mark.parametrize("noise, expected", [(0.0, 90 + 40), (0.1, 3 * 90 + 40)])
+def test_a_loader_is_cached_by_what_it_gives(noise, expected, encoded):
+    search_both_ways(lambda choose: Classifier(Encoder(), choose("width", [4, 8])), DataLoader(Noisy(noise), 16, True))
+    assert sum(encoded) == expected
+
+
+def test_features_beyond_the_budget_are_computed_again(encoded, monkeypatch):
+    monkeypatch.setattr(features, "BUDGET_BYTES", 40 * 400)
+    monkeypatch.setattr(features, "_PIECE_BYTES", 32 * 400)
+    search_both_ways(lambda choose: Classifier(Encoder(), choose("width", [4])))
+    assert 130 < sum(encoded) < 3 * 90 + 40 and max(encoded) <= 40
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [nn.Dropout(0.3), nn.BatchNorm1d(200), nn.BatchNorm1d(200, track_running_stats=False), nn.RReLU()],
+    ids=["dropout", "batch norm", "batch statistics", "random slopes"],
+)
+def test_what_is_random_or_depends_on_the_batch_is_never_cached(middle, encoded):
+    search_both_ways(lambda choose: Classifier(Encoder(0, copy.deepcopy(middle)), choose("width", [4, 8]), True))
+    assert 90 not in encoded
+
+
+class Unfreezing(Classifier):
+    def train(self, mode=True):
+        self.epochs = getattr(self, "epochs", 0) + mode
+        self.encoder.layers[2].weight.data *= 0.9 if mode and self.epochs == 2 else 1
+        return super().train(mode)
+
+
+class Teacher(Classifier):
+    def forward(self, x):
+        if self.training:
+            self.encoder.layers[2].weight.data.mul_(0.99)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Unfreezing, Teacher])
+def test_frozen_weights_that_change_affect_their_own_candidate_alone(kind):
+    encoder = Encoder()
+    before = copy.deepcopy(encoder.state_dict())
+    search_both_ways(lambda choose: kind(encoder, choose("width", [4, 8])))
+    torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_stem_of_several_modules_is_shared_up_to_the_first_trainable_layer():
+    def space(choose):
+        torch.manual_seed(0)
+        layers = [nn.Linear(6, 9), nn.ReLU(inplace=True), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9), nn.Linear(9, 3)]
+        for index in {0, 2, 4, 5} - {choose("trained", [2, 4])}:
+            layers[index].requires_grad_(False)
+        return nn.Sequential(*layers)
+
+    assert [trial.shared for trial in search_both_ways(space).trials] == ["0", "0, 2"]
+
+
+def test_equal_frozen_weights_are_held_once():
+    models = [build(lambda choose: Classifier(Encoder(), 4), {}, seed=0) for _ in range(2)]
+    originals = [original_of(model.encoder.layers[2].weight) for model in models]
+    assert originals[0] is originals[1] is not None
+
+
+def test_frozen_weights_leave_the_disk_with_the_last_trial_that_needs_them():
+    task = lanista.Task(train=DATA, valid=DATA, loss=F.cross_entropy)
+    space = lambda choose: Classifier(Encoder(choose("seed", range(5))), 4)  # noqa: E731
+    study = lanista.search(space, task, minimize="loss", strategy=Grid(), keep=2)
+    assert len(list(study.path.glob("frozen-*"))) == 2
+    assert lanista.evaluate(study.best.model(), task) == pytest.approx(study.best.metrics, rel=1e-5)
+    for file in itertools.islice(study.path.glob("frozen-*"), 2):
+        file.unlink()
+    with pytest.raises(lanista.LanistaError, match="missing"):
+        study.best.model()
