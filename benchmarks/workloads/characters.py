@@ -47,4 +47,4 @@ def char_transformer(data: Path):
     def network(choose):
         return CharacterModel(choose, len(alphabet))
 
-    return Workload(network, train, valid, 32, candidates=16, epochs=2, loss=next_character_loss)
+    return Workload(network, train, valid, 32, candidates=12, epochs=1, loss=next_character_loss)

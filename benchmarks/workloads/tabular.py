@@ -97,4 +97,4 @@ def branching(data: Path):
     def network(choose):
         return EarlyExit(choose("width", [64, 128, 256]))
 
-    return dataclasses.replace(small_mlp(data), network=network, candidates=32)
+    return dataclasses.replace(small_mlp(data), network=network, candidates=48)

@@ -51,6 +51,11 @@ def print_study(study: Study, top: int) -> None:
         say(line)
     for line in _counted("failed", (trial.error and _headline(trial.error) for trial in study.trials)):
         say(line)
+    timings: collections.Counter[str] = collections.Counter()
+    for trial in study.trials:
+        timings.update(trial.timings)
+    if timings:
+        say("Seconds, over all cores: " + ", ".join(f"{name} {seconds:.1f}" for name, seconds in timings.most_common()))
     for note in study.notes:
         say(note)
     for best in study.ranked[:1]:

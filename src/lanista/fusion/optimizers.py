@@ -24,10 +24,11 @@ def is_hooked(optimizer: Any) -> bool:
 
 def structure(optimizer: Any) -> list[Any]:
     """What a captured step takes for granted about an optimizer."""
-    return [
+    groups = [
         (*map(id, group["params"]), *map(group.get, _FLAGS), bool(group.get("momentum")))
         for group in optimizer.param_groups
     ]
+    return [*groups, *(id(part) for state in optimizer.state.values() for part in state.values())]
 
 
 def settings(optimizer: Any) -> list[float]:

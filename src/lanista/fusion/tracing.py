@@ -118,7 +118,8 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
                 self._note_loose(chunk)
                 yield from super()._train(chunk, first)
                 return
-            step = self._modes[True].steps.get(self._shape_of(chunk)) or self._capture_training(chunk, first)
+            with self.timings.of("capture"):
+                step = self._modes[True].steps.get(self._shape_of(chunk)) or self._capture_training(chunk, first)
             if step is None:
                 first += 1
                 yield None
@@ -137,12 +138,12 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
                 steps.settings += optimizers.settings(self.optimizer)
         else:
             self.steps += count - 1
+        self.fused = True
         loss_sum, _ = yield from self._run(step, steps)
         self.schedule_step()
         self._loss_sum += loss_sum * chunk.batch_size
         self._examples += count * chunk.batch_size
         self._state_may_differ |= not self._schedule_is_known
-        self.fused = True
 
     def _predict(self, chunk: Chunk, first: int = 0) -> Work:
         while first < chunk.steps:
@@ -150,7 +151,9 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
                 self._note_loose(chunk)
                 yield from super()._predict(chunk, first)
                 return
-            if step := self._modes[False].steps.get(self._shape_of(chunk)) or self._capture_evaluation(chunk, first):
+            with self.timings.of("capture"):
+                step = self._modes[False].steps.get(self._shape_of(chunk)) or self._capture_evaluation(chunk, first)
+            if step is not None:
                 yield from self._predict_fused(step, chunk, first)
                 return
             first += 1
@@ -180,7 +183,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         if mode is not None and mode.refusals.get(shape, 0) >= _ATTEMPTS:
             return False
         if mode is None or self._state_may_differ:
-            state, optimizer = self._python_state(), optimizers.structure(self.optimizer)
+            state, optimizer = self._python_state(), optimizers.structure(self.optimizer) if training else []
             is_stale = mode is None or state.difference(mode.state) or optimizer != mode.optimizer
             if mode is None or is_stale or any(stamp(tensor) != old for tensor, old in mode.assumed.items()):
                 mode = self._modes[training] = _Mode(state, optimizer, mode.refusals if mode else {})
@@ -212,7 +215,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         self._clip()
         step = self._adopt(capture, recorder.problem, time.perf_counter() - start)
         if step is None:
-            self.optimizer.step()
+            self._update()
             self._count_step(capture.results[0], chunk.batch_size)
         for parameter in self._parameters:
             parameter.grad = None
@@ -252,6 +255,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             return None
         self.reasons.pop((capture.training, shape), None)
         mode.refusals.pop(shape, None)
+        mode.optimizer = optimizers.structure(self.optimizer) if capture.training else []  # it now has state
         mode.assumed.update(capture.graph.assumed)
         return mode.steps[shape]
 

@@ -113,7 +113,7 @@ class Ledger:
     def _record(self, trial: Trial, report: Report) -> None:
         checkpoint = store.checkpoint_file(self.study.path, trial.number)
         trial.history, trial.fused, trial.unfused_reason = report.history, report.fused, report.unfused_reason
-        trial.seconds, trial.shared = report.seconds, report.shared
+        trial.seconds, trial.shared, trial.timings = report.seconds, report.shared, report.timings
         if report.state in ("running", "paused"):
             trial.state = report.state
             if report.tensors is not None:

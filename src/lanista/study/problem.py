@@ -83,6 +83,7 @@ class Report:
     tensors: Packed | None = None
     failure: Failure | None = None
     shared: str | None = None
+    timings: dict[str, float] = field(default_factory=dict)
 
     def failed(self, error: Exception) -> "Report":
         return dataclasses.replace(self, state="failed", failure=Failure.of(error))

@@ -24,6 +24,7 @@ class Trainee:
             saving.load_learner_state(learner, state)
             self._best_weights, self._best_metrics = state["best_weights"], state["best_metrics"]
             self._earlier_seconds = state["seconds"]
+            learner.timings.update(state["timings"])
         self._earlier_epochs = len(learner.history)
 
     def epoch_ended(self) -> bool:
@@ -60,6 +61,7 @@ class Trainee:
             "best_weights": self._best_weights,
             "best_metrics": self._best_metrics,
             "seconds": self._seconds,
+            "timings": self.learner.timings,
         }
         return saving.pack(saving.learner_state(self.learner) | own, frozen_apart=True)
 
@@ -76,6 +78,7 @@ class Trainee:
             self._seconds,
             tensors,
             shared=learner.shared,
+            timings=dict(learner.timings),
         )
 
 

@@ -23,6 +23,7 @@ class Trial:
     shared: str | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
     seconds: float = field(default=0.0, repr=False)
+    timings: dict[str, float] = field(default_factory=dict, repr=False)
     has_weights: bool = field(default=False, repr=False)
     _restore: Callable[["Trial"], Any] | None = field(default=None, repr=False)
 

@@ -69,7 +69,10 @@ class CounterDropout(TorchFunctionMode):
         self.used = True
         key = torch.default_generator.initial_seed()
         torch.default_generator.manual_seed((key + site_offset(1)) & MASK)
-        elements = torch.arange(input.numel(), dtype=torch.int32, device=input.device).view(input.shape)
+        mask = self._mask(input, key, p)
+        return input.mul_(mask) if inplace else input * mask
+
+    def _mask(self, like: Tensor, key: int, p: float) -> Tensor:
+        elements = torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
         kept = random_bits(elements, signed(key, 32), signed(key >> 32, 32)) >= round(p * RESOLUTION)
-        scale = kept.to(input.dtype).div_(1 - p)
-        return input.mul_(scale) if inplace else input * scale
+        return kept.to(like.dtype).div_(1 - p)

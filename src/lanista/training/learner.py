@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import time
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -16,6 +17,7 @@ from lanista.graph.contents import original_of
 from lanista.runtime.devices import device_of
 from lanista.runtime.seeding import derive, seed_everything
 from lanista.runtime.startup import without_loading_dynamo
+from lanista.runtime.timing import Timings
 from lanista.space.choose import Choose
 from lanista.training.batches import Chunk, Placement, map_tensors, target_of
 from lanista.training.dropout import CounterDropout
@@ -27,6 +29,7 @@ Work = Iterator["Future[Any] | None"]
 """Work that yields None to let others run, or a future to be resumed when that is done."""
 
 _STEPPING, _EVALUATING = 3, 4
+_SECONDS_BETWEEN_PAUSES = 0.02
 
 
 class Predictor:
@@ -45,7 +48,7 @@ class Predictor:
         self.loss_function: Any = task.loss
         if isinstance(task.loss, nn.Module) and list(task.loss.buffers()):
             self.loss_function = copy.deepcopy(task.loss).to(device, self.placement.dtype)
-        self.guard = LossGuard()
+        self.guard, self.timings = LossGuard(), Timings()
         self._loss_name = loss_name(task.loss)
         self._predictions: list[Prediction] = []
         self._batches_predicted = 0
@@ -81,7 +84,7 @@ class Predictor:
 
     def scores(self) -> dict[str, float]:
         predictions, self._predictions = self._predictions, []
-        with torch.no_grad():
+        with self.timings.of("metrics"), torch.no_grad():
             return score(self.task, self.loss_function, predictions)
 
     def evaluation_key(self, ahead: Any = 0) -> Any:
@@ -90,7 +93,7 @@ class Predictor:
     def _predict(self, chunk: Chunk, first: int = 0) -> Work:
         for step in range(first, chunk.steps):
             seed_everything(self.evaluation_key())
-            with torch.no_grad(), CounterDropout():
+            with self.timings.of("PyTorch"), torch.no_grad(), CounterDropout():
                 result = self.forward(chunk.batch(step, self.placement), with_loss=False)
             loss, outputs, targets = map_tensors(Tensor.detach, result)
             self._add_prediction(loss, outputs, targets, chunk.size(step))
@@ -110,6 +113,8 @@ class Predictor:
 
 class Learner(Predictor):
     """A model with its optimizer, schedule and history."""
+
+    dropout_mode = CounterDropout
 
     def __init__(self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None) -> None:
         super().__init__(model, task, choose, seed, device)
@@ -136,6 +141,7 @@ class Learner(Predictor):
         """Why parts of it ran in plain PyTorch."""
         self._loss_sum: Any = 0.0
         self._examples = 0
+        self._pause_at = 0.0
         self._guarded = False
         self._may_drop_out = True
         self._parameters = list(model.parameters())
@@ -211,13 +217,19 @@ class Learner(Predictor):
 
     def _train(self, chunk: Chunk, first: int = 0) -> Work:
         for step in range(first, chunk.steps):
-            if isinstance(self.optimizer, torch.optim.LBFGS):
-                loss = self.optimizer.step(lambda step=step: self._gradients(chunk, step))
-            else:
-                loss = self._gradients(chunk, step)
-                self.optimizer.step()
-            self._count_step(loss, chunk.size(step))
-            yield None
+            with self.timings.of("PyTorch"):
+                if isinstance(self.optimizer, torch.optim.LBFGS):
+                    loss = self.optimizer.step(lambda step=step: self._gradients(chunk, step))
+                else:
+                    loss = self._gradients(chunk, step)
+                    self._update()
+                self._count_step(loss, chunk.size(step))
+            if step == first or time.monotonic() > self._pause_at:
+                yield None
+                self._pause_at = time.monotonic() + _SECONDS_BETWEEN_PAUSES
+
+    def _update(self) -> None:
+        self.optimizer.step()
 
     def _gradients(self, chunk: Chunk, step: int) -> Tensor:
         batch = chunk.batch(step, self.placement)
@@ -233,7 +245,7 @@ class Learner(Predictor):
         for parameter in self._parameters:
             parameter.grad = None
         # A mode slows every call, so an epoch does without one once a step has used no dropout.
-        dropout = CounterDropout()
+        dropout = self.dropout_mode()
         with dropout if self._may_drop_out else contextlib.nullcontext():
             if self._guarded:
                 yield

@@ -1,6 +1,7 @@
 """The one training loop. It takes a cohort of learners through the same batches, whatever steps them."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -66,15 +67,23 @@ class _Cohort:
 
     def read(self, chunks: Iterator[Chunk], start: Callable[[Learner, Chunk], Work]) -> Work:
         """Take everyone through `chunks`. The next chunk loads while kernels work on the last."""
-        chunk = next(chunks, None)
+        chunk = self._load(chunks)
         while chunk is not None and self.remaining:
             running = [(member, start(member.learner, chunk)) for member in self.present]
             waiting = yield from self._advance(running)
-            chunk = next(chunks, None)
+            chunk = self._load(chunks)
             while waiting:
                 member, work, future = waiting.pop(0)
                 yield future
                 waiting += yield from self._advance([(member, work)])
+
+    def _load(self, chunks: Iterator[Chunk]) -> Chunk | None:
+        start = time.perf_counter()
+        chunk = next(chunks, None)
+        seconds = time.perf_counter() - start
+        for member in self.present:
+            member.learner.timings.add("loading", seconds / len(self.present))
+        return chunk
 
     def _advance(self, running: list[tuple[Member, Work]]) -> Any:
         """Run each piece of work until it ends or has to wait. Returns those that wait."""

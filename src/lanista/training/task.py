@@ -70,7 +70,7 @@ class Task:
         """The same for every candidate, so that no metric can depend on a candidate's batch size."""
         if self.valid_batch_size is not None:
             return self.valid_batch_size
-        return 256 if callable(self.batch_size) else min(256, 8 * self.batch_size)
+        return 64 if callable(self.batch_size) else max(self.batch_size, min(64, 8 * self.batch_size))
 
     def _check_functions(self) -> None:
         if self.loss is None and self.step is None:

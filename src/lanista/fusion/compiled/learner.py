@@ -7,6 +7,8 @@ import numpy as np
 from lanista.errors import Unsupported
 from lanista.fusion import checking, optimizers
 from lanista.fusion.compiled.islands import Wanted
+from lanista.fusion.compiled.ops.dropout import KernelDropout
+from lanista.fusion.compiled.optimizers import Updater
 from lanista.fusion.compiled.step import CompiledStep, Run
 from lanista.fusion.tracing import Capture, Fused, Steps, TracingLearner
 from lanista.runtime.threads import KernelThreads
@@ -17,10 +19,12 @@ _HANDOVER_SECONDS = 2e-4
 
 class CompiledLearner(TracingLearner[CompiledStep]):
     wanted = Wanted()
+    dropout_mode = KernelDropout
 
     def __init__(self, *args: Any, threads: KernelThreads, measure: bool) -> None:
         super().__init__(*args, measure=measure)
         self._threads, self.feature_threads = threads, threads.count
+        self._updater = Updater(self.optimizer)
 
     def _compile(self, capture: Capture) -> CompiledStep:
         step = CompiledStep(capture, self)
@@ -42,6 +46,10 @@ class CompiledLearner(TracingLearner[CompiledStep]):
             self.reasons[reason] = f"{reason}, so that call alone runs in PyTorch"
         return step
 
+    def _update(self) -> None:
+        if not self._updater.step():
+            super()._update()
+
     def _run(self, step: CompiledStep, steps: Steps) -> Fused:
         run = Run(step, steps)
         if len(steps.keys) * step.seconds < _HANDOVER_SECONDS:
@@ -50,5 +58,6 @@ class CompiledLearner(TracingLearner[CompiledStep]):
             future = self._threads.submit(run)
             yield future
             future.result()
+        self.timings.add("compiled kernels", len(steps.keys) * step.seconds)
         typed = [output.to(value.dtype) for output, value in zip(run.outputs, step.outputs, strict=True)]
         return float(run.loss_sum[0]), typed

@@ -4,8 +4,10 @@ The state stays in the optimizer, so PyTorch can take any step in place of the k
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD
@@ -14,10 +16,10 @@ from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import numbers
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lowering import Lowering
-from lanista.fusion.compiled.program import STEP, Port, Slot
+from lanista.fusion.compiled.program import STEP, Port, Program, Slot
 from lanista.fusion.compiled.spans import Doubles, Floats, Longs, load, store
 from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat, sqrt
-from lanista.fusion.optimizers import GROUP_WIDTH
+from lanista.fusion.optimizers import GROUP_WIDTH, obstacle, settings, structure
 
 SETTINGS = Port("settings")
 """For each step of a run, or once for all of them: the numbers of each parameter group."""
@@ -39,7 +41,7 @@ def lower_clipping(
     return clipped
 
 
-def lower_update(program: Lowering, optimizer: Any, gradients: dict[Tensor, Slot]) -> None:
+def lower_update(program: Lowering, optimizer: Any, gradients: Mapping[Tensor, Slot | Port]) -> None:
     width = GROUP_WIDTH * len(optimizer.param_groups)
     for number, group in enumerate(optimizer.param_groups):
         for weight in filter(gradients.__contains__, group["params"]):
@@ -68,8 +70,45 @@ def lower_update(program: Lowering, optimizer: Any, gradients: dict[Tensor, Slot
             program.emit(_adam, *common, *moments, group["decoupled_weight_decay"])
 
 
+class Updater:
+    """Takes an optimizer's steps from gradients that PyTorch computed, in a fraction of the optimizer's time."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._structure: list[Any] = []
+        self._programs: dict[tuple[int, ...], Program] = {}
+
+    def step(self) -> bool:
+        """Returns False, having done nothing, if the optimizer itself must take this step."""
+        optimizer = self._optimizer
+        if obstacle(optimizer):
+            return False
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        gradients = {Port(index): weight.grad for index, weight in enumerate(weights)}
+        if not weights or not all(map(_is_plain, (*weights, *gradients.values()))):
+            return False
+        if structure(optimizer) != self._structure or len(self._programs) > 256:
+            self._programs.clear()
+        key = tuple(weight.data_ptr() for weight in weights)
+        if key not in self._programs:
+            lowering = Lowering(1)
+            try:
+                lower_update(lowering, optimizer, dict(zip(weights, gradients, strict=True)))
+            except Unsupported:
+                return False
+            self._programs[key], self._structure = Program(lowering.instructions, []), structure(optimizer)
+        self._programs[key].run(1, gradients | {SETTINGS: np.array(settings(optimizer))})
+        optimizer._opt_called = True
+        return True
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+
+
 def _checked(state: Any) -> Tensor | None:
-    if state is not None and not (isinstance(state, Tensor) and state.dtype == torch.float32 and state.is_contiguous()):
+    if state is not None and not _is_plain(state):
         raise Unsupported("the optimizer's state is not contiguous float32")
     return state
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from lanista.fusion.compiled.interpreter import WORDS, interpreter
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.graph.liveness import assign_offsets
 
+NEVER = np.zeros(1, np.int64)
 _LINE = 64
 _thread = threading.local()
 
@@ -25,8 +26,7 @@ class Slot:
     """In bytes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Port:
+class Port(NamedTuple):
     """An array that is supplied for each run, such as the data."""
 
     name: Hashable
@@ -45,7 +45,7 @@ def _extent(array: Tensor | np.ndarray) -> tuple[int, int]:
         assert array.is_cpu and array.is_contiguous()
         return array.data_ptr(), array.nbytes
     assert array.flags.c_contiguous
-    return array.ctypes.data, array.nbytes
+    return array.__array_interface__["data"][0], array.nbytes
 
 
 def _padded(slot: Slot) -> int:
@@ -93,18 +93,20 @@ class Program:
         address, size = _extent(operand)
         return address, size // element_bytes
 
-    def run(self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray, length: int | None = None) -> None:
+    def run(self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray = NEVER, length: int | None = None) -> None:
         """Run the first `length` instructions `steps` times, or until `stop[0]` is set."""
         if getattr(_thread, "size", -1) < self.arena_bytes:
             _thread.arena = None  # freed first, so that the old and the new are never both held
             _thread.arena = torch.empty(self.arena_bytes + _LINE, dtype=torch.uint8, device="cpu")
             _thread.size = self.arena_bytes
         code, step = self._code.copy(), np.zeros(1, np.int64)
-        code[self._in_arena] += _thread.arena.data_ptr()
-        extents = {port: _extent(array) for port, array in {**arrays, STEP: step}.items()}
+        step_extent = _extent(step)
+        if self.arena_bytes:
+            code[self._in_arena] += _thread.arena.data_ptr()
+        words = code.data
         for position, port, element_bytes in self._ports:
-            address, size = extents[port]
-            code[position], code[position + 1] = address, size // element_bytes
+            address, size = step_extent if port is STEP else _extent(arrays[port])
+            words[position], words[position + 1] = address, size // element_bytes
         length = self.length if length is None else length
         if not self._calls:
             self._interpret(code, length, 0, steps, step, stop)

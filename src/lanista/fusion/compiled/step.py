@@ -14,7 +14,7 @@ from lanista.fusion.compiled.buffers import Buffer, as_floats
 from lanista.fusion.compiled.islands import island
 from lanista.fusion.compiled.layout import lower_in_place
 from lanista.fusion.compiled.lowering import RULES, Lowering
-from lanista.fusion.compiled.program import STEP, Port, Program, Slot
+from lanista.fusion.compiled.program import NEVER, STEP, Port, Program, Slot
 from lanista.fusion.tracing import Capture, Steps
 from lanista.graph.graph import Node, Value, needed_for
 from lanista.training.batches import Table
@@ -84,7 +84,7 @@ class Run:
         self._step.seconds = (time.thread_time() - start) / self._count
 
     def without_update(self) -> None:
-        self(np.zeros(1, np.int64), self._step.before_update)
+        self(NEVER, self._step.before_update)
 
 
 def _column(table: Table, index: int) -> Tensor:

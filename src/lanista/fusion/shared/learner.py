@@ -101,9 +101,12 @@ class SharingLearner(Learner):
         self.shared = prefix.description
         size = sum(math.prod(value.shape[1:]) * value.dtype.itemsize for value in prefix.features)
         cache = chunk.table.lasting.setdefault("features", FeatureCache())
-        yield from cache.extend(
-            chunk, prefix.key, prefix.columns, size, functools.partial(self._compute, prefix, training)
-        )
+
+        def compute(table: Table, rows: Tensor) -> list[Tensor]:
+            with self.timings.of("frozen layers"):
+                return self._compute(prefix, training, table, rows)
+
+        yield from cache.extend(chunk, prefix.key, prefix.columns, size, compute)
 
     def _prefix_for(self, chunk: TableChunk, training: bool) -> Prefix | None:
         if self._is_new_pass:
@@ -125,7 +128,8 @@ class SharingLearner(Learner):
             return None
         mode, layout = self._sharing[training], chunk.table.layout
         if layout not in mode.prefixes:
-            mode.prefixes[layout] = prefix = self._find(chunk.table, training)
+            with self.timings.of("capture"):
+                mode.prefixes[layout] = prefix = self._find(chunk.table, training)
             if prefix is not None:
                 tensors = list(mode.state.tensors.values())
                 mode.stamps += [(tensors[index], stamp(tensors[index])) for index in prefix.sources]

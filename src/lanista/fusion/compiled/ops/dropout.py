@@ -1,14 +1,20 @@
 """Dropout, with the masks of the reference trainer."""
 
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from lanista.fusion.compiled.buffers import Buffer, View, numbers
 from lanista.fusion.compiled.kernel import Kernel, inline
 from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import affine
-from lanista.fusion.compiled.program import STEP, Port
-from lanista.fusion.compiled.spans import Floats, Longs, Vectors
+from lanista.fusion.compiled.program import STEP, Port, Program
+from lanista.fusion.compiled.spans import Floats, Longs, Vectors, store
 from lanista.fusion.compiled.vectors import LANES, counting_from, where
 from lanista.graph.graph import Value
-from lanista.training.dropout import RESOLUTION, is_active, random_bits, signed, site_offset
+from lanista.training.dropout import RESOLUTION, CounterDropout, is_active, random_bits, signed, site_offset
 
 KEYS = Port("keys")
 """The key of each step of a run."""
@@ -53,3 +59,30 @@ def _drop(
         for row in range(rows):
             kept = random_bits(first_elements + row, key, key >> 32) >= threshold
             y[group * rows + row] = x[group * rows + row] * where(kept, factor, 0.0)
+
+
+class KernelDropout(CounterDropout):
+    """The same masks for steps that PyTorch runs, made faster than by its own dropout."""
+
+    def _mask(self, like: Tensor, key: int, p: float) -> Tensor:
+        if like.dtype != torch.float32 or not like.is_cpu:
+            return super()._mask(like, key, p)
+        mask = torch.empty(like.shape, dtype=torch.float32, device="cpu")
+        _mask_program(p).run(1, {_MASK: mask, KEYS: np.array([key], np.uint64)})
+        return mask
+
+
+_MASK = Port("mask")
+
+
+@functools.lru_cache(maxsize=256)
+def _mask_program(p: float) -> Program:
+    return Program([(_fill_mask, (_MASK, KEYS, numbers(1 / (1 - p)), round(p * RESOLUTION)))], [])
+
+
+@Kernel
+def _fill_mask(mask: Floats, keys: Longs, scale: Floats, threshold: int) -> None:
+    key, factor = keys[0], scale[0]
+    for start in range(0, len(mask), LANES):
+        kept = random_bits(counting_from(start), key, key >> 32) >= threshold
+        store(mask, start, len(mask), where(kept, factor, 0.0))
