@@ -27,7 +27,7 @@ import numpy as np
 from lanista.fusion.compiled import lanes, program
 rows = np.array([5])
 call = lanes.move_rows, (program.Slot(64), program.Slot(64), rows, rows, 1, 0, 0)
-program.Program([call], []).run(1, {}, np.zeros(1, np.int64))
+program.Program([call], []).run(1, {})
 """
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
     run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

@@ -1,11 +1,13 @@
 """Threads for kernels. User code stays on one thread, because PyTorch's random state is global."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 Job = Callable[[np.ndarray], None]
@@ -15,17 +17,27 @@ Job = Callable[[np.ndarray], None]
 class KernelThreads:
     def __init__(self, count: int) -> None:
         self.count, self.latest_job_seconds = count, 0.0
+        self._budget, self._in_use, self._freed = psutil.virtual_memory().available // 2, 0, threading.Condition()
         self._stop = np.zeros(1, np.int64)
         # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
         self._pool = ThreadPoolExecutor(count, "lanista-kernels", torch.set_flush_denormal, (True,))
 
-    def submit(self, job: Job) -> "Future[None]":
-        return self._pool.submit(self._timed, job)
+    def submit(self, job: Job, memory: int) -> "Future[None]":
+        """`memory` is the bytes that the job allocates. Fewer jobs run at once if they would pass the budget."""
+        return self._pool.submit(self._run, job, memory)
 
-    def _timed(self, job: Job) -> None:
+    def _run(self, job: Job, memory: int) -> None:
+        with self._freed:
+            self._freed.wait_for(lambda: not self._in_use or self._in_use + memory <= self._budget)
+            self._in_use += memory
         start = time.monotonic()
-        job(self._stop)
-        self.latest_job_seconds = time.monotonic() - start
+        try:
+            job(self._stop)
+        finally:
+            self.latest_job_seconds = time.monotonic() - start
+            with self._freed:
+                self._in_use -= memory
+                self._freed.notify_all()
 
     def run_here(self, job: Job) -> None:
         job(self._stop)

@@ -33,13 +33,14 @@ class CompiledLearner(TracingLearner[CompiledStep]):
         key = (self.step_key if capture.training else self.evaluation_key)(np.zeros(1, np.uint64))
         settings = optimizers.settings(self.optimizer) if capture.training else []
         run = Run(step, Steps(capture.chunk, capture.first, key, settings))
+        arena = step.program.new_arena()
         with checking.repeating(capture) as buffers_after:
-            run.without_update()
+            run.without_update(arena)
             results = [run.loss_sum][: capture.has_loss] + run.outputs
-            gradients = {weight: step.program.read(slot) for weight, slot in step.gradients.items()}
+            gradients = {weight: step.program.read(slot, arena) for weight, slot in step.gradients.items()}
             checking.check_pass(capture, results, buffers_after, gradients, self._parameters)
             if step.seconds > capture.seconds_allowed:
-                run.without_update()  # the first run also paid for fresh memory
+                run.without_update(arena)  # the first run also paid for fresh memory
             if step.seconds > capture.seconds_allowed:
                 raise Unsupported("PyTorch was faster than the kernels")
         for reason in step.islands:
@@ -55,7 +56,7 @@ class CompiledLearner(TracingLearner[CompiledStep]):
         if len(steps.keys) * step.seconds < _HANDOVER_SECONDS:
             self._threads.run_here(run)
         else:
-            future = self._threads.submit(run)
+            future = self._threads.submit(run, step.program.arena_bytes)
             yield future
             future.result()
         self.timings.add("compiled kernels", len(steps.keys) * step.seconds)

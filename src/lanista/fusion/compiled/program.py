@@ -1,6 +1,5 @@
 """Programs: lists of kernel calls, with their temporaries placed in one arena by liveness."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,12 +14,11 @@ from lanista.graph.liveness import assign_offsets
 
 NEVER = np.zeros(1, np.int64)
 _LINE = 64
-_thread = threading.local()
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """A temporary. It lives in the arena of whichever thread runs the program."""
+    """A temporary. It lives in the arena that each run of a program has."""
 
     size: int
     """In bytes."""
@@ -93,16 +91,18 @@ class Program:
         address, size = _extent(operand)
         return address, size // element_bytes
 
-    def run(self, steps: int, arrays: Mapping[Port, Any], stop: np.ndarray = NEVER, length: int | None = None) -> None:
+    def new_arena(self) -> Tensor:
+        return torch.empty(self.arena_bytes, dtype=torch.uint8, device="cpu")
+
+    def run(
+        self, steps: int, arrays: Mapping[Port, Any], arena: Any = None, stop: Any = NEVER, length: int | None = None
+    ) -> None:
         """Run the first `length` instructions `steps` times, or until `stop[0]` is set."""
-        if getattr(_thread, "size", -1) < self.arena_bytes:
-            _thread.arena = None  # freed first, so that the old and the new are never both held
-            _thread.arena = torch.empty(self.arena_bytes + _LINE, dtype=torch.uint8, device="cpu")
-            _thread.size = self.arena_bytes
         code, step = self._code.copy(), np.zeros(1, np.int64)
         step_extent = _extent(step)
         if self.arena_bytes:
-            code[self._in_arena] += _thread.arena.data_ptr()
+            arena = self.new_arena() if arena is None else arena
+            code[self._in_arena] += arena.data_ptr()
         words = code.data
         for position, port, element_bytes in self._ports:
             address, size = step_extent if port is STEP else _extent(arrays[port])
@@ -119,12 +119,12 @@ class Program:
                     return
                 if index < length:
                     function, operands = self._calls[index]
-                    function(*map(self.read, operands))
+                    function(*(self.read(operand, arena) for operand in operands))
                 start = index + 1
 
-    def read(self, operand: Any) -> Any:
-        """An operand as a flat tensor. A slot holds what this thread's last run left in it."""
+    def read(self, operand: Any, arena: Tensor) -> Any:
+        """An operand as a flat tensor."""
         if isinstance(operand, Slot):
             start = self._offsets[operand]
-            return _thread.arena[start : start + operand.size].view(torch.float32)
+            return arena[start : start + operand.size].view(torch.float32)
         return None if operand is None else torch.as_tensor(operand).detach().view(-1)

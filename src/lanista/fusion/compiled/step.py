@@ -78,13 +78,13 @@ class Run:
             **{Port(("output", index)): output for index, output in enumerate(self.outputs)},
         }
 
-    def __call__(self, stop: np.ndarray, length: int | None = None) -> None:
+    def __call__(self, stop: np.ndarray, arena: Tensor | None = None, length: int | None = None) -> None:
         start = time.thread_time()
-        self._step.program.run(self._count, self._arrays, stop, length)
+        self._step.program.run(self._count, self._arrays, arena, stop, length)
         self._step.seconds = (time.thread_time() - start) / self._count
 
-    def without_update(self) -> None:
-        self(NEVER, self._step.before_update)
+    def without_update(self, arena: Tensor) -> None:
+        self(NEVER, arena, self._step.before_update)
 
 
 def _column(table: Table, index: int) -> Tensor:
