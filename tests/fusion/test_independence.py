@@ -29,7 +29,7 @@ def data():
 
 
 def run(candidates, columns, streamed=False, fuse="always"):
-    source = DataLoader(TensorDataset(*columns), 20) if streamed else columns
+    source = list(DataLoader(TensorDataset(*columns), 20)) if streamed else columns
     task = lanista.Task(
         train=source,
         valid=source,

@@ -194,3 +194,22 @@ def test_strings_in_batches(form):
     data = form([("aab", 0), ("abb", 1), ("a", 0), ("bbb", 1), ("b", 1)])
     study = toys.search(lambda choose: LetterCounter(2, 2), toys.task(train=data, valid=data, epochs=20))
     assert study.best.metrics["accuracy"] == 1
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 4])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_plain_loader_of_tensors_keeps_its_order_without_being_read(own_generator, steps_per_epoch):
+    def batches_seen(collate_fn):
+        seen, generator = [], torch.Generator().manual_seed(3) if own_generator else None
+        dataset = torch.utils.data.Subset(TensorDataset(torch.arange(30.0)[:, None], torch.zeros(30, 1)), range(3, 26))
+        loader = DataLoader(dataset, 4, shuffle=True, generator=generator, collate_fn=collate_fn)
+
+        def step(model, batch, choose):
+            seen.append((type(batch), batch[0].flatten().tolist()))
+            return model(batch[0]).sum(), None
+
+        task = lanista.Task(train=loader, step=step, epochs=3, steps_per_epoch=steps_per_epoch)
+        lanista.train(torch.nn.Linear(1, 1), task, fuse=False)
+        return seen
+
+    assert batches_seen(None) == batches_seen(lambda examples: torch.utils.data.default_collate(examples))

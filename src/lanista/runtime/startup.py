@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import random
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ def importing() -> Iterator[None]:
         yield
         return
     gc.disable()
+    state = random.getstate()  # some libraries draw from it as they load
     try:
         yield
     finally:
@@ -20,6 +22,7 @@ def importing() -> Iterator[None]:
         gc.freeze()
         gc.unfreeze()
         gc.enable()
+        random.setstate(state)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from lanista.errors import TrialError, UsageError
 from lanista.runtime.seeding import derive, seed_everything
 from lanista.training.batches import Chunk, LooseChunk, Table, TableChunk, as_batch, is_tabular
-from lanista.training.sources import Batches, Examples, as_source
+from lanista.training.sources import Batches, Examples, Picks, as_source
 from lanista.training.task import Task
 
 # A chunk ends at whichever of these comes first.
@@ -31,6 +31,7 @@ class Reader:
         self.source = as_source(data, name)
         self._name, self._seed, self._shuffle, self._drop_last = name, seed, shuffle, drop_last
         self._orders: dict[int, Tensor] = {}
+        self._picks: dict[int, list[Tensor]] = {}
         self._lasting: dict[Any, Any] = {}
         self._generators = _generators_of(data)
         self._generator_states = [[generator.get_state() for generator in self._generators]]
@@ -39,6 +40,12 @@ class Reader:
         """Pass `number` through the data."""
         if isinstance(self.source, Table):
             return self._table_chunks(self.source, self._rows(len(self.source), batch_size, number))
+        if isinstance(self.source, Picks):
+            if number not in self._picks:
+                if len(self._picks) * len(self.source.table) >= _ORDER_CACHE_ROWS:
+                    self._picks.popitem()
+                self._picks[number] = _runs(self._batches(batch_size, number))
+            return self._table_chunks(self.source.table, self._picks[number])
         return _stack(self._batches(batch_size, number), self._lasting)
 
     def epochs(self, batch_size: int, first: int, steps: int | None) -> Iterator[Iterator[Chunk]]:
@@ -49,15 +56,17 @@ class Reader:
         elif isinstance(self.source, Batches):
             batches = self._endless(lambda number: self._batches(batch_size, number), first * steps)
             while True:
-                yield _stack(itertools.islice(batches, steps), self._lasting)
+                if isinstance(self.source, Picks):
+                    yield self._table_chunks(self.source.table, _runs(itertools.islice(batches, steps)))
+                else:
+                    yield _stack(itertools.islice(batches, steps), self._lasting)
         else:
             source, count = self.source, len(self.source)
             lines = self._endless(lambda number: _lines(self._rows(count, batch_size, number)), first * steps)
             for epoch in itertools.count(first):
                 taken = list(itertools.islice(lines, steps))
                 if isinstance(source, Table):
-                    runs = [torch.stack(list(run)) for _, run in itertools.groupby(taken, len)]
-                    yield self._table_chunks(source, runs)
+                    yield self._table_chunks(source, _runs(taken))
                 else:
                     yield _stack(self._seeded(_collated(source, taken), epoch), self._lasting)
 
@@ -134,7 +143,9 @@ class Feed:
     @property
     def in_memory(self) -> bool:
         """Whether reading costs nothing, so that candidates gain nothing by reading together."""
-        return all(isinstance(reader.source, Table) for reader in (self.train, self.valid) if reader)
+        # A loader's order carries on between such epochs, so only one cohort may be reading it.
+        kinds = Table if self.task.steps_per_epoch else (Table, Picks)
+        return all(isinstance(reader.source, kinds) for reader in (self.train, self.valid) if reader)
 
     @functools.cached_property
     def sample(self) -> Chunk:
@@ -170,6 +181,10 @@ def _generators_of(data: Any) -> list[torch.Generator]:
 
 def _lines(runs: list[Tensor]) -> Iterator[Tensor]:
     return (run[line] for run in runs for line in range(len(run)))
+
+
+def _runs(lines: Iterable[Tensor]) -> list[Tensor]:
+    return [torch.stack(list(run)) for _, run in itertools.groupby(lines, len)]
 
 
 def _collated(examples: Examples, lines: Iterable[Tensor]) -> Iterator[Any]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from lanista.errors import UsageError
 from lanista.training.batches import Table, as_tensor
@@ -28,6 +29,13 @@ class Batches:
     """An iterable that gives whole batches, in its own order."""
 
     iterable: Iterable[Any]
+
+
+@dataclass
+class Picks(Batches):
+    """A plain loader of tensors in memory. Its iterable gives only the row numbers, in the loader's order."""
+
+    table: Table
 
 
 Source = Table | Examples | Batches
@@ -54,6 +62,10 @@ def as_source(data: Any, name: str) -> Source:
         if _is_array(data[0]) or (isinstance(data, tuple) and not _holds_arrays(data[0])):
             return _table(tuple(data), name)
         return Examples(data) if _is_example(data[0]) else Batches(data)
+    if _is_plain_loader(data) and isinstance(whole := as_source(data.dataset, name), Table):
+        rows: Any = range(len(whole))
+        numbers = DataLoader(rows, batch_sampler=data.batch_sampler, generator=data.generator, collate_fn=torch.tensor)
+        return Picks(numbers, Table(*pytree.tree_flatten(whole.columns)))
     by_index = isinstance(data, Dataset) or hasattr(data, "__getitems__") or not isinstance(data, Iterable)
     if by_index and not isinstance(data, IterableDataset):
         if hasattr(data, "__getitem__") and isinstance(data, Sized):
@@ -63,6 +75,11 @@ def as_source(data: Any, name: str) -> Source:
             f"iterable of batches, not {type(data).__name__}."
         )
     return Batches(data)
+
+
+def _is_plain_loader(data: Any) -> bool:
+    is_plain = type(data) is DataLoader and data.collate_fn is default_collate
+    return is_plain and type(data.dataset) in (TensorDataset, Subset)
 
 
 def _is_array(data: Any) -> bool:
