@@ -189,3 +189,17 @@ def test_frozen_weights_leave_the_disk_with_the_last_trial_that_needs_them():
         file.unlink()
     with pytest.raises(lanista.LanistaError, match="missing"):
         study.best.model()
+
+
+def test_a_dataset_is_loaded_once_for_all_candidates():
+    loads = []
+
+    class Counted(Noisy):
+        def __getitem__(self, index):
+            loads.append(index)
+            return super().__getitem__(index)
+
+    task = lanista.Task(train=Counted(0.1), valid=DATA, loss=F.cross_entropy, epochs=2)
+    space = lambda choose: nn.Linear(6, choose("outputs", range(3, 12)))  # noqa: E731
+    study = lanista.search(space, task, minimize="loss", strategy=Grid())
+    assert len(study.ranked) == 9 and loads.count(50) == 2

@@ -1,6 +1,7 @@
 """Training trials in one process: the search's own, or a worker."""
 
 import collections
+import itertools
 import math
 from typing import Protocol
 
@@ -46,8 +47,7 @@ class Runner:
         self._problem, self._feed, self._office = problem, feed, office
         self._threads, self._cores = threads, cores
         self._latest: list[Trainee] = []
-        self._has_fused = False
-        self._cohorts_started = 0
+        self._ramp = 0
 
     def advance(self, kernel_threads: int) -> bool:
         """Do a little work. Returns False if there was none to do."""
@@ -61,38 +61,46 @@ class Runner:
             if feed is None:
                 run_objective(self._problem.task, self._problem, ticket, self._office.report)  # type: ignore[arg-type]
             else:
-                self.cohorts.add(self._train(ticket, 1 if feed.in_memory else self._cohort_size(outlook), feed))
+                self.cohorts.add(self._train(ticket, outlook, feed))
             return True
         if not self.cohorts:
             return False
         self.cohorts.advance(patience=0.1)
         if self._latest and self._latest[0].learner.steps > 1:
             self.is_unfused = not self._latest[0].learner.fused
-            self._has_fused |= not self.is_unfused
         return True
 
-    def _cohort_size(self, outlook: Outlook) -> int:
-        # Until kernels are known to fill the cores, leave workers their share.
-        size = LARGEST_COHORT if self._has_fused else math.ceil(outlook.unfinished / self._cores)
-        if outlook.grace_left < math.inf:
-            size = min(size, 2 ** min(self._cohorts_started, 6))  # so that some finish before the timeout
-        self._cohorts_started += 1
-        return min(size, LARGEST_COHORT)
+    def _largest_cohort(self, outlook: Outlook) -> int:
+        # With a timeout, the first cohorts are small, so that some trials finish in time.
+        self._ramp = min(2 * self._ramp, LARGEST_COHORT) or 1
+        return self._ramp if outlook.grace_left < math.inf else LARGEST_COHORT
 
-    def _train(self, first: Ticket, size: int, feed: Feed) -> Work:
-        by_batch_size: dict[int, list[Trainee]] = collections.defaultdict(list)
-        ticket: Ticket | None = first
+    def _train(self, first: Ticket, outlook: Outlook, feed: Feed) -> Work:
+        largest = 1 if feed.in_memory else self._largest_cohort(outlook)
+        tickets = itertools.islice(itertools.chain([first], iter(self._office.claim, None)), largest)
+        waiting: dict[tuple[int, int], list[Trainee]] = collections.defaultdict(list)
         weight_bytes = 0
-        while ticket is not None:
-            if trainee := self._enrol(ticket, feed):
-                by_batch_size[feed.batching_of(trainee.learner.batch_size)].append(trainee)
-                weight_bytes += trainee.learner.weight_bytes
-            size -= 1
-            ticket = self._office.claim() if size > 0 and weight_bytes < COHORT_WEIGHT_BYTES else None
-        while by_batch_size:
-            _, cohort = by_batch_size.popitem()
-            self._latest = cohort
-            yield from fit(cohort, feed)
+
+        def enrol(count: int) -> None:
+            nonlocal weight_bytes
+            for ticket in itertools.islice(tickets, count if weight_bytes < COHORT_WEIGHT_BYTES else 0):
+                if trainee := self._enrol(ticket, feed):
+                    learner = trainee.learner
+                    waiting[feed.batching_of(learner.batch_size), len(learner.history)].append(trainee)
+                    weight_bytes += learner.weight_bytes
+                if weight_bytes >= COHORT_WEIGHT_BYTES:
+                    break
+
+        def recruit() -> list[Trainee]:
+            if any(trainee.learner.fused for trainee in self._latest):
+                enrol(largest)
+            return waiting.pop(kind, [])
+
+        # Until a fast path is known to fill the cores, leave workers their share.
+        enrol(math.ceil(outlook.unfinished / self._cores))
+        while waiting:
+            kind, self._latest = waiting.popitem()
+            yield from fit(self._latest, feed, recruit)
         self._latest = []
 
     def _enrol(self, ticket: Ticket, feed: Feed) -> Trainee | None:

@@ -22,13 +22,15 @@ class Member(Protocol):
     def failed(self, error: Exception) -> None: ...
 
 
-def fit(members: Sequence[Member], feed: Feed) -> Work:
-    """Train `members`, which have one batch size. An exception in one of them removes it alone."""
-    cohort = _Cohort(members)
-    first = min(len(member.learner.history) for member in members)
+def fit(members: Sequence[Member], feed: Feed, recruit: Callable[[], Sequence[Member]] = tuple) -> Work:
+    """Train `members`, which have one batch size and are at one epoch. An exception in one of them removes it alone.
+
+    Once they have begun their first chunk, `recruit` may give more like them.
+    """
+    cohort = _Cohort(members, recruit)
+    first = len(members[0].learner.history)
     epochs = feed.epochs(members[0].learner.batch_size, first)
-    for epoch in range(first, feed.task.epochs):
-        cohort.present = [member for member in cohort.remaining if len(member.learner.history) == epoch]
+    for _ in range(first, feed.task.epochs):
         cohort.each(lambda member: member.learner.begin_epoch())
         yield from cohort.read(next(epochs), functools.partial(_train, feed))
         if feed.valid is not None:
@@ -49,12 +51,11 @@ def _train(feed: Feed, learner: Learner, chunk: Chunk) -> Work:
 
 
 class _Cohort:
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.remaining = list(members)
-        self.present: list[Member] = []
+    def __init__(self, members: Sequence[Member], recruit: Callable[[], Sequence[Member]]) -> None:
+        self.remaining, self._recruit = list(members), recruit
 
     def each(self, action: Callable[[Member], None]) -> None:
-        for member in list(self.present):
+        for member in list(self.remaining):
             try:
                 action(member)
             except Exception as error:
@@ -69,20 +70,29 @@ class _Cohort:
         """Take everyone through `chunks`. The next chunk loads while kernels work on the last."""
         chunk = self._load(chunks)
         while chunk is not None and self.remaining:
-            running = [(member, start(member.learner, chunk)) for member in self.present]
+            running = [(member, start(member.learner, chunk)) for member in self.remaining]
             waiting = yield from self._advance(running)
+            waiting += yield from self._advance([(member, start(member.learner, chunk)) for member in self._recruits()])
             chunk = self._load(chunks)
             while waiting:
                 member, work, future = waiting.pop(0)
                 yield future
                 waiting += yield from self._advance([(member, work)])
 
+    def _recruits(self) -> list[Member]:
+        recruits, self._recruit = self._recruit(), tuple
+        if not recruits:
+            return []
+        self.remaining += recruits
+        self.each(lambda member: member.learner.begin_epoch() if member in recruits else None)
+        return [member for member in recruits if member in self.remaining]
+
     def _load(self, chunks: Iterator[Chunk]) -> Chunk | None:
         start = time.perf_counter()
         chunk = next(chunks, None)
         seconds = time.perf_counter() - start
-        for member in self.present:
-            member.learner.timings.add("loading", seconds / len(self.present))
+        for member in self.remaining:
+            member.learner.timings.add("loading", seconds / len(self.remaining))
         return chunk
 
     def _advance(self, running: list[tuple[Member, Work]]) -> Any:
@@ -105,4 +115,3 @@ class _Cohort:
 
     def _remove(self, member: Member) -> None:
         self.remaining.remove(member)
-        self.present.remove(member)
