@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.sides import CORES, SIDES
+from benchmarks.sides import CORES, PARTS, SIDES
 from benchmarks.workloads import WORKLOADS
 from lanista import Choose
 
@@ -37,11 +37,14 @@ def run_side(options):
     # On one thread, because a fork must not inherit a pool of them.
     torch.set_num_threads(1)
     workload = WORKLOADS[options.workloads[0]](options.data)
+    workload = workload.with_data_repeated(options.repeat_data)
     torch.set_num_threads(CORES)
     candidates = json.load(sys.stdin)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        accuracies = SIDES[options.side](workload, candidates, Path(folder), options.device, options.processes)
+        accuracies = (SIDES | PARTS)[options.side](
+            workload, candidates, Path(folder), options.device, options.processes
+        )
         print(json.dumps({"seconds": time.perf_counter() - start, "accuracies": accuracies}))
 
 
@@ -49,6 +52,7 @@ def measure(side, name, candidates, options, environment=None):
     """Run a side in a fresh interpreter, and watch the memory of all its processes."""
     command = [sys.executable, "-m", "benchmarks.search_speed", name, "--side", side, "--data", options.data]
     command += ["--device", options.device, "--processes", str(options.processes)]
+    command += ["--repeat-data", str(options.repeat_data)]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
     child = psutil.Popen(
         command,
@@ -85,7 +89,8 @@ def search_flops(workload, candidates):
             outputs = model(*inputs)
             forward = counter.get_total_flops()
             outputs.sum().backward()
-        total += (counter.get_total_flops() * examples + forward * len(workload.valid[0])) / 2
+        # The counter overstates the backward pass of grouped convolutions.
+        total += (min(counter.get_total_flops(), 3 * forward) * examples + forward * len(workload.valid[0])) / 2
     return total * workload.epochs
 
 
@@ -128,10 +133,40 @@ def compare(name, options):
         print(f"lanista's matrix products: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak of {peak / 1e9:.0f}")
 
 
+def shares(name, options):
+    """What each optimisation adds, on the first third of the candidates."""
+    workload = WORKLOADS[name](options.data)
+    candidates = sample_candidates(workload, options.seed)[: workload.candidates // 3]
+    sides = [side for side in (*PARTS, "lanista") if side != "+ frozen layers" or workload.frozen_features]
+    measure("lanista", name, candidates[:2], options)
+    print(name, ", ".join(f"{side} {measure(side, name, candidates, options)['seconds']:.1f} s" for side in sides))
+
+
+def scaling(name, options):
+    """Lanista alone, with ten times the candidates and with ten times the data."""
+    workload = WORKLOADS[name](options.data)
+    few = max(4, workload.candidates // 8)
+    workload.candidates = 10 * few
+    candidates = sample_candidates(workload, options.seed)
+    # The same few models at other rates, so that the work grows exactly tenfold.
+    candidates = [candidates[index % few] | {"lr": choices["lr"]} for index, choices in enumerate(candidates)]
+    measure("lanista", name, candidates[:few], options)
+    for count, options.repeat_data in ((few, 1), (10 * few, 1), (few, 10)):
+        result = measure("lanista", name, candidates[:count], options)
+        print(
+            f"{name}: {count} candidates, data x{options.repeat_data}: {result['seconds']:.1f} s, {result['megabytes']:.0f} MB"
+        )
+
+
+REPORTS = {"compare": compare, "shares": shares, "scaling": scaling}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"any of {list(WORKLOADS)}")
     parser.add_argument("--data", type=Path, required=True, help="the folder with the data sets")
+    parser.add_argument("--report", choices=list(REPORTS), default="compare")
+    parser.add_argument("--repeat-data", type=int, default=1, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="which candidates are drawn")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -143,7 +178,7 @@ def main():
         return run_side(options)
     print(f"{CORES} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}, {options.device}")
     for name in options.workloads:
-        compare(name, options)
+        REPORTS[options.report](name, options)
 
 
 if __name__ == "__main__":

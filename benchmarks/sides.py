@@ -1,5 +1,7 @@
 """The three ways to run a search. Each takes a workload and its candidates, and returns their accuracies."""
 
+import dataclasses
+import functools
 import multiprocessing
 import os
 
@@ -143,7 +145,7 @@ def with_features(workload, data_sets, folder, device, processes):
     return torch.load(folder / "features.pt", mmap=True)
 
 
-def with_lanista(workload, candidates, folder, device, processes):
+def with_lanista(workload, candidates, folder, device, processes, **settings):
     """One call, with default settings."""
     task = lanista.Task(
         train=workload.train,
@@ -157,8 +159,27 @@ def with_lanista(workload, candidates, folder, device, processes):
         batch_size=workload.batch_size,
     )
     strategy = lanista.strategies.Manual(candidates)
-    study = lanista.search(workload.network, task, maximize="accuracy", strategy=strategy, path=folder)
+    study = lanista.search(workload.network, task, maximize="accuracy", strategy=strategy, path=folder, **settings)
     return [trial.metrics["accuracy"] for trial in study.trials]
 
 
+def without_kernels(workload, *arguments):
+    """Reading an output into Python leaves every step to PyTorch, but frozen layers are still shared."""
+
+    def peek(module, inputs, outputs):
+        outputs.flatten()[0].item()
+
+    def network(choose):
+        model = workload.network(choose)
+        model.register_forward_hook(peek)
+        return model
+
+    return with_lanista(dataclasses.replace(workload, network=network), *arguments)
+
+
+PARTS = {
+    "optuna": with_optuna,
+    "shared loading": functools.partial(with_lanista, fuse=False),
+    "+ frozen layers": without_kernels,
+}
 SIDES = {"optuna": with_optuna, "expert": as_an_expert, "lanista": with_lanista}

@@ -1,12 +1,12 @@
 """What a workload is, and the pieces that several share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 import torch
 from torch.nn.functional import cross_entropy
-from torch.utils.data import Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
 
 def adamw(parameters, choose, **options):
@@ -29,6 +29,16 @@ class Workload:
     """For the expert: the candidates' common frozen start, applied to a batch of inputs."""
     after_features: Callable | None = None
     """For the expert: builds what follows it."""
+
+    def with_data_repeated(self, times):
+        def repeated(data):
+            return (
+                tuple(torch.cat([part] * times) for part in data)
+                if isinstance(data, tuple)
+                else ConcatDataset([data] * times)
+            )
+
+        return self if times == 1 else replace(self, train=repeated(self.train), valid=repeated(self.valid))
 
 
 def split(columns, train_rows):

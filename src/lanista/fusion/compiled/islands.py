@@ -134,7 +134,7 @@ _FIRST_STEP = np.zeros(1, np.int64)
 
 
 def _emit_to_floats(emit: Any, source: Any, target: Any, x: Buffer) -> None:
-    emit(lanes.to_lines, source, target, None, x.samples, 1, x.rows, x.rows)
+    emit(lanes.to_lines, source, target, None, x.samples, x.rows, x.rows, 0, 1)
 
 
 def _emit_from_floats(emit: Any, source: Any, target: Any, x: Buffer) -> None:

@@ -22,23 +22,24 @@ def gather(table: Floats, picks: Longs, step: Longs, y: Vectors, samples: int, r
 
 
 @Kernel
-def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, repeats: int, width: int, stride: int) -> None:
-    """The usual layout: a line of `width` floats for each repeat and sample, the lines `stride` apart.
+def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, width: int, stride: int, first: int, last: int) -> None:
+    """The usual layout: a line of `width` floats for each run of so many rows and each sample, `stride` apart.
 
-    With a `step`, each step writes after the one before.
+    It takes the runs from `first` to `last`. With a `step`, each step writes after the one before.
     """
     block = new_block()
-    first = step[0] * samples if len(step) else 0
-    for panel in range(len(x) // width):
-        sample, repeat = panel // repeats * LANES, panel % repeats
-        for column in range(0, width, LANES):
-            for offset in range(LANES):
-                block[offset] = x[panel * width + min(column + offset, width - 1)]
-            transpose(block)
-            for lane in range(LANES):
-                if sample + lane < samples:
-                    line = (first + repeat * samples + sample + lane) * stride
-                    store(y, line + column, line + stride, block[lane])
+    rows, earlier = len(x) // ((samples + LANES - 1) // LANES), step[0] * samples if len(step) else 0
+    for sample in range(0, samples, LANES):
+        for run in range(first, last):
+            start = sample // LANES * rows + run * width
+            for column in range(0, width, LANES):
+                for offset in range(LANES):
+                    block[offset] = x[start + min(column + offset, width - 1)]
+                transpose(block)
+                for lane in range(LANES):
+                    if sample + lane < samples:
+                        line = (earlier + (run - first) * samples + sample + lane) * stride
+                        store(y, line + column, line + stride, block[lane])
 
 
 @Kernel

@@ -81,8 +81,8 @@ def jobs(*listed: tuple[int, ...]) -> np.ndarray:
 
 
 @functools.cache
-def one_job(depth: int) -> np.ndarray:
-    return jobs((0, 0, 0, 0, depth, False))
+def one_job(depth: int, resume: bool = False) -> np.ndarray:
+    return jobs((0, 0, 0, 0, depth, resume))
 
 
 @Kernel

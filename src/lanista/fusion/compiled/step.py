@@ -125,4 +125,4 @@ def _lower_output(lowering: Lowering, value: Value, port: Port) -> None:
     if not value.shape:
         raise Unsupported("an output has no batch dimension")
     x: Buffer = lowering.in_lanes(value)
-    lowering.emit(lanes.to_lines, x.data, port, STEP, x.samples, 1, x.rows, x.rows)
+    lowering.emit(lanes.to_lines, x.data, port, STEP, x.samples, x.rows, x.rows, 0, 1)

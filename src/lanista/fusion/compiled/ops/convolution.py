@@ -18,9 +18,9 @@ from lanista.fusion.compiled.buffers import Buffer, View
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.layout import channels_first, channels_last
 from lanista.fusion.compiled.lowering import Lowering, lowers
-from lanista.fusion.compiled.matmul import jobs, matmul
+from lanista.fusion.compiled.matmul import jobs, matmul, one_job
 from lanista.fusion.compiled.ops.depthwise import depthwise
-from lanista.fusion.compiled.ops.linear import bias_gradient, linear, to_lines
+from lanista.fusion.compiled.ops.linear import linear, sum_lines, to_lines
 from lanista.fusion.compiled.program import Slot
 from lanista.fusion.compiled.spans import Floats
 from lanista.fusion.compiled.vectors import LANES
@@ -84,11 +84,13 @@ def _by_position(
             )  # fmt: skip
         if not (kernel.needs_gradient or (bias and bias.needs_gradient)):
             return
-        dy_lines, dy_stride = to_lines(program, dy, y, outputs * groups)
-        bias_gradient(program, bias, dy_lines, dy_stride, x.samples * len(window.sources))
+        dy_lines, dy_stride = to_lines(program, dy, x.samples, outputs * groups, range(len(window.sources)))
+        if bias and (dbias := program.gradient_for(bias)):
+            sum_lines(program, dy_lines, dy_stride, one_job(x.samples * len(window.sources)), dbias)
+            program.accumulate(bias, dbias)
         if kernel.needs_gradient:
             # The last group's panels may reach past the end of a line.
-            x_lines, x_stride = to_lines(program, x.data, x, inputs * groups, spare=LANES)
+            x_lines, x_stride = to_lines(program, x.data, x.samples, inputs * groups, range(len(window.readers)), LANES)
             by_tap = Slot(4 * kernel.rows)
             program.emit(
                 matmul, dy_lines, x_lines, by_tap, None,

@@ -12,6 +12,9 @@ from lanista.fusion.compiled.vectors import LANES
 from lanista.graph.graph import Value
 
 _ONE = np.ones(1, np.float32)
+# Lines are made a block at a time and used while in cache, unless that would leave the products too shallow.
+_CACHED_FLOATS = 48 * 1024
+_LEAST_DEPTH = 128
 
 
 @lowers("linear")
@@ -54,28 +57,32 @@ def weight_gradients(
     """These sum over samples, so they take the lanes across features instead."""
     if not (weight.needs_gradient or (bias and bias.needs_gradient)):
         return
-    outputs, depth = weight.rows // inputs, x.samples * x.rows // inputs
-    dy_lines, dy_stride = to_lines(program, dy, y, outputs)
-    bias_gradient(program, bias, dy_lines, dy_stride, depth)
-    if weight.needs_gradient:
-        sides = (dy_lines, dy_stride, outputs), (*to_lines(program, x.data, x, inputs), inputs)
-        (left, left_stride, height), (right, right_stride, width) = sides[::-1] if transposed else sides
-        program.emit_gradients(
-            matmul, left, right, weight, None, one_job(depth), height, width,
-            1, left_stride, LANES, right_stride, width, LANES,
-        )  # fmt: skip
+    outputs, runs = weight.rows // inputs, x.rows // inputs
+    dweight, dbias = program.gradient_for(weight), program.gradient_for(bias)
+    at_once = max(_CACHED_FLOATS // (inputs + outputs + 2 * LANES), _LEAST_DEPTH) // x.samples or 1
+    for first in range(0, runs, at_once):
+        block = range(first, min(first + at_once, runs))
+        job = one_job(x.samples * len(block), resume=first > 0)
+        dy_side = *to_lines(program, dy, x.samples, outputs, block), outputs
+        if dbias:
+            sum_lines(program, dy_side[0], dy_side[1], job, dbias)
+        if dweight:
+            x_side = *to_lines(program, x.data, x.samples, inputs, block), inputs
+            (a, a_stride, height), (b, b_stride, width) = (x_side, dy_side) if transposed else (dy_side, x_side)
+            program.emit(matmul, a, b, dweight, None, job, height, width, 1, a_stride, LANES, b_stride, width, LANES)
+    for buffer, gradient in ((weight, dweight), (bias, dbias)):
+        if buffer and gradient:
+            program.accumulate(buffer, gradient)
 
 
-def to_lines(program: Lowering, data: Slot, like: Buffer, width: int, spare: int = 0) -> tuple[Slot, int]:
-    """`data` as [run of `width` rows][sample][row], and the distance between those lines."""
+def to_lines(program: Lowering, data: Slot, samples: int, width: int, runs: range, spare: int = 0) -> tuple[Slot, int]:
+    """Some runs of `width` rows as [run][sample][row], and the distance between those lines."""
     # An odd number of cache lines apart, so that a column does not crowd into a few cache sets.
-    stride, repeats = (-(-width // LANES) | 1) * LANES, like.rows // width
-    slot = Slot(4 * (like.samples * repeats * stride + spare))
-    program.emit(lanes.to_lines, data, slot, None, like.samples, repeats, width, stride)
+    stride = (-(-width // LANES) | 1) * LANES
+    slot = Slot(4 * (samples * len(runs) * stride + spare))
+    program.emit(lanes.to_lines, data, slot, None, samples, width, stride, runs.start, runs.stop)
     return slot, stride
 
 
-def bias_gradient(program: Lowering, bias: Buffer | None, lines: Slot, stride: int, count: int) -> None:
-    if bias is not None:
-        sizes = one_job(count), 1, bias.rows, 0, 0, LANES, stride, 0, LANES
-        program.emit_gradients(matmul, _ONE, lines, bias, None, *sizes)
+def sum_lines(program: Lowering, lines: Slot, stride: int, job: np.ndarray, summed: Slot) -> None:
+    program.emit(matmul, _ONE, lines, summed, None, job, 1, summed.size // 4, 0, 0, LANES, stride, 0, LANES)
