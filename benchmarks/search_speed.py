@@ -153,9 +153,8 @@ def scaling(name, options):
     measure("lanista", name, candidates[:few], options)
     for count, options.repeat_data in ((few, 1), (10 * few, 1), (few, 10)):
         result = measure("lanista", name, candidates[:count], options)
-        print(
-            f"{name}: {count} candidates, data x{options.repeat_data}: {result['seconds']:.1f} s, {result['megabytes']:.0f} MB"
-        )
+        seconds, megabytes = result["seconds"], result["megabytes"]
+        print(f"{name}: {count} candidates, data x{options.repeat_data}: {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 REPORTS = {"compare": compare, "shares": shares, "scaling": scaling}

@@ -60,7 +60,7 @@ class Classifier(nn.Module):
 def frozen_text(data: Path):
     logging.disable_progress_bar()
     frame = pd.read_csv(data / "banking77_train.csv.xz")
-    frame = frame.assign(label=codes(frame["category"]).numpy()).sample(768 + 256, random_state=0)
+    frame = frame.assign(label=codes(frame["category"]).numpy()).sample(512 + 128, random_state=0)
     tokenizer, encoder = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
     encoder.requires_grad_(False).eval()
     text = tokenizer(list(frame["text"]), padding="max_length", truncation=True, max_length=TOKENS, return_tensors="pt")
@@ -71,7 +71,7 @@ def frozen_text(data: Path):
 
     return Workload(
         lambda choose: Classifier(encoder, Head(choose)),
-        *split(columns, 768),
+        *split(columns, 512),
         32,
         candidates=12,
         epochs=3,

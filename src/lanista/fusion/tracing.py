@@ -16,7 +16,6 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_modules
 from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
@@ -170,7 +169,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         self._add_prediction(loss_sum / count, outputs, targets, count * chunk.batch_size, count)
 
     def _note_loose(self, chunk: Chunk) -> None:
-        self._state_may_differ = True
+        self._state_may_differ, self._state_of_pass = True, None
         if not isinstance(chunk, TableChunk):
             self.reasons["loose"] = "its batches hold more than tensors with a row for each example"
 
@@ -183,7 +182,8 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         if mode is not None and mode.refusals.get(shape, 0) >= _ATTEMPTS:
             return False
         if mode is None or self._state_may_differ:
-            state, optimizer = self._python_state(), optimizers.structure(self.optimizer) if training else []
+            state, self._state_of_pass = self._state_of_pass or self._python_state(), None
+            optimizer = optimizers.structure(self.optimizer) if training else []
             is_stale = mode is None or state.difference(mode.state) or optimizer != mode.optimizer
             if mode is None or is_stale or any(stamp(tensor) != old for tensor, old in mode.assumed.items()):
                 mode = self._modes[training] = _Mode(state, optimizer, mode.refusals if mode else {})
@@ -192,10 +192,6 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             self.reasons["shapes"] = f"its batches come in more than {_MOST_SHAPES} shapes"
             return False
         return True
-
-    def _python_state(self) -> PythonState:
-        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
-        return PythonState(self.model, self.loss_function, self.task.step, hooks)
 
     def _begin_capture(self, chunk: TableChunk, first: int, training: bool) -> tuple[Capture, Recorder, Any]:
         batch = chunk.batch(first, self.placement)

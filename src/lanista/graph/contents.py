@@ -1,5 +1,6 @@
 """Tensors by content: noticing changes, naming equal ones, and holding equal frozen weights once."""
 
+import collections
 import copy
 import functools
 import hashlib
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+_TABLES = (dict, collections.OrderedDict, set)
 SHARED_BYTES = 2**16
 """Smaller weights are not worth sharing."""
 
@@ -76,5 +78,11 @@ def share(source: Tensor, twin: nn.Parameter) -> nn.Parameter:
 
 def copy_model(model: nn.Module) -> nn.Module:
     """A deep copy, in which large frozen weights are shared."""
-    frozen = filter(is_shareable, model.parameters())
-    return copy.deepcopy(model, {id(weight): share(weight, nn.Parameter(weight.data, False)) for weight in frozen})
+    made: dict[int, Any] = {}
+    for module in model.modules():
+        # Most of a module is empty tables of hooks, which deepcopy is slow to copy.
+        made |= {id(table): type(table)() for table in vars(module).values() if type(table) in _TABLES and not table}
+        for weight in module._parameters.values():
+            if weight is not None and is_shareable(weight) and id(weight) not in made:
+                made[id(weight)] = share(weight, nn.Parameter(weight.data, False))
+    return copy.deepcopy(model, made)

@@ -8,6 +8,7 @@ has been the bottleneck for a while.
 import dataclasses
 import math
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,17 @@ from lanista.training.feed import Feed
 from lanista.training.task import Task
 
 _TICK = 0.1
+_SECONDS_TO_START = 4.0
 
 
 class Crew:
-    def __init__(self, problem: Problem, ledger: Ledger, runner: Runner, cores: int, patience: float) -> None:
+    def __init__(
+        self, problem: Problem, ledger: Ledger, runner: Runner, cores: int, patience: float, total: float
+    ) -> None:
+        """`total` is how many trials the study will have, or infinity if that is not known."""
         self.desks: list[_Desk] = []
         self._problem, self._ledger, self._runner, self._cores = problem, ledger, runner, cores
-        self._patience = patience
+        self._patience, self._total = patience, total
         self._is_task = isinstance(problem.task, Task)
         self._payload = ledger.study.path / f"workers{UNFINISHED}"
         self._wanted, self._packed, self._dismissed = threading.Event(), threading.Event(), threading.Event()
@@ -72,13 +77,16 @@ class Crew:
         self._payload.unlink(missing_ok=True)
 
     def _watch(self) -> None:
-        busy, waited, finished_before = 0.0, 0.0, self._ledger.finished
+        busy, waited, finished_before, start = 0.0, 0.0, self._ledger.finished, time.monotonic()
         while not self._dismissed.wait(_TICK):
             # The first compiled trials look busy too, while they load their kernels.
             is_steady = self._runner.is_unfused or self._ledger.finished - finished_before >= 2 * self._cores
             earlier, waited = waited, self._runner.cohorts.seconds_waited
             busy = busy + _TICK if is_steady and waited - earlier < 0.1 * _TICK else 0.0
-            if busy > self._patience and self._ledger.queued:
+            done, elapsed = self._ledger.finished - finished_before, time.monotonic() - start
+            unstarted = self._total - len(self._ledger.study.trials)
+            ends_first = elapsed * unstarted < _SECONDS_TO_START * done
+            if busy > self._patience and self._ledger.queued and not (ends_first and self._patience):
                 self._wanted.set()
             if self._wanted.is_set() and self._packed.is_set():
                 self._replace_the_dead()

@@ -1,6 +1,7 @@
 """The search loop. It keeps the queue filled, trains trials itself, and runs the callbacks."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class Driver:
         self._has_succeeded = bool(ledger.study.ranked)
         self.report, self.outlook = ledger.report, ledger.outlook
 
-    def run(self, patience: float) -> None:
+    def run(self, patience: float, total: int | None) -> None:
         """`patience` is how long Python may be the bottleneck before workers are started."""
         ledger, study = self._ledger, self._ledger.study
         with contextlib.ExitStack() as stack:
@@ -43,7 +44,9 @@ class Driver:
                 stack.enter_context(self._feed.reading())
             threads = stack.enter_context(KernelThreads(self._cores))
             runner = Runner(self._problem, self._feed, self, threads, self._cores)
-            self._crew = crew = stack.enter_context(Crew(self._problem, ledger, runner, self._cores, patience))
+            self._crew = crew = stack.enter_context(
+                Crew(self._problem, ledger, runner, self._cores, patience, total or math.inf)
+            )
             while ledger.fatal is None:
                 self._announce()
                 self._fill_queue()

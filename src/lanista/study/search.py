@@ -86,7 +86,7 @@ def search(
             total = trials or (len(strategy.candidates) if isinstance(strategy, Manual) else None)
             try:
                 with shown(Status(study, total, timeout), progress):
-                    Driver(problem, feed, ledger, proposer, listeners, cores).run(patience)
+                    Driver(problem, feed, ledger, proposer, listeners, cores).run(patience, total)
             except BaseException as error:
                 study.stop_reason = f"{type(error).__name__} was raised"
                 raise

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
@@ -49,6 +50,8 @@ class SharingLearner(Learner):
         self._prefix: Prefix | None = None
         self._frozen: dict[str, nn.Module] = {}
         self._is_new_pass = True
+        self._state_of_pass: PythonState | None = None
+        """The state as this pass began, if it was needed, until a back end has used it too."""
         # A hand-written step() could touch the model at any step.
         schedule = getattr(self.scheduler, "step", None)
         self._schedule_is_known = is_library_module(getattr(schedule, "__module__", "torch"))
@@ -116,7 +119,7 @@ class SharingLearner(Learner):
             )
             self._frozen = {} if may_change_any_step else frozen_modules(self.model)
             if self._frozen:
-                state = PythonState(self.model, (self.loss_function, self.task.step))
+                state = self._state_of_pass = self._python_state()
                 mode = self._sharing.get(training)
                 if (
                     mode is None
@@ -135,6 +138,14 @@ class SharingLearner(Learner):
                 mode.stamps += [(tensors[index], stamp(tensors[index])) for index in prefix.sources]
         return mode.prefixes[layout]
 
+    @property
+    def _other_roots(self) -> tuple[Any, ...]:
+        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
+        return self.loss_function, self.task.step, hooks
+
+    def _python_state(self) -> PythonState:
+        return PythonState(self.model, *self._other_roots)
+
     def _spare(self, training: bool) -> tuple[nn.Module, Callable[[Any], Any]]:
         """A copy of the model, and its forward pass, which can be run without consequence."""
         spare = copy.copy(self)
@@ -150,7 +161,7 @@ class SharingLearner(Learner):
         try:
             model, forward = self._spare(training)
             batch = examples.take(torch.arange(_TRIAL_EXAMPLES), self.placement)
-            prefix = find_prefix(model, forward, batch, (self.loss_function, self.task.step))
+            prefix = find_prefix(model, forward, batch, self._other_roots)
             if prefix is not None and prefix.key not in table.lasting:
                 among_others = self._compute(prefix, training, examples, torch.arange(len(examples)).flip(0))
                 table.lasting[prefix.key] = [feature.flip(0)[:_TRIAL_EXAMPLES] for feature in among_others]

@@ -5,6 +5,7 @@ recording could replay. What a module gives for an example is simply remembered.
 """
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,6 +38,10 @@ class FrozenCall:
     is_cached: bool = False
     results: list[Any] = field(default_factory=list)
 
+    @functools.cached_property
+    def tensors(self) -> set[Tensor]:
+        return set(PythonState(self.module).tensors.values())
+
 
 @dataclass
 class Prefix:
@@ -62,11 +67,14 @@ def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Those with weights, none of them trainable. None at all if only tables and norms are frozen."""
     if all(weight.requires_grad for weight in model.parameters()):
         return {}
-    found = {}
-    for path, module in model.named_modules():
-        weights = list(module.parameters())
-        if weights and not any(weight.requires_grad for weight in weights) and "forward" not in vars(module):
-            found[path] = module
+
+    @functools.cache
+    def flags(module: nn.Module) -> frozenset[bool]:
+        own = (weight.requires_grad for weight in module._parameters.values() if weight is not None)
+        return frozenset(own).union(*map(flags, module.children()))
+
+    modules = model.named_modules()
+    found = {path: module for path, module in modules if flags(module) == {False} and "forward" not in vars(module)}
     return found if any(map(_multiplies, found.values())) else {}
 
 
@@ -116,10 +124,10 @@ def find_prefix(model: nn.Module, forward: Forward, batch: Any, roots: Any) -> P
     """Try `forward` on `batch`. `model` must be a spare copy. Raises Unsupported if a prefix is not safe."""
     modules = frozen_modules(model)
     for _ in range(2):  # a first pass may fill caches
-        state = PythonState(model, roots)
+        state = PythonState(model, *roots)
         stamps = {tensor: stamp(tensor) for tensor in state.tensors.values() if _is_plain_and_frozen(tensor)}
         recorder, calls = _record(modules, forward, batch, state)
-        changed = state.difference(PythonState(model, roots))
+        changed = state.difference(PythonState(model, *roots))
         if not changed:
             break
     else:
@@ -134,7 +142,7 @@ def find_prefix(model: nn.Module, forward: Forward, batch: Any, roots: Any) -> P
     read = {value for node in nodes for value in node.operands}
     stored = {value.tensor for value in read} | {tensor for tensor, _ in graph.assumed}
     for node in cached:
-        stored |= set(PythonState(calls[node.function].module).tensors.values())
+        stored |= calls[node.function].tensors
     results = {
         value: result for call in calls.values() for value, result in zip(call.outputs, call.results, strict=False)
     }
@@ -194,7 +202,7 @@ def _mark_cached(graph: Graph, calls: dict[Any, FrozenCall], steady: set[Tensor]
         call = calls.get(node.function)
         if call is not None:
             call.outputs = node.outputs
-            follows &= bool(call.results) and steady.issuperset(PythonState(call.module).tensors.values())
+            follows = follows and bool(call.results) and steady >= call.tensors
         if not follows or node.has_effect:
             continue
         known.update(node.outputs)
