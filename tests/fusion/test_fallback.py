@@ -218,3 +218,50 @@ def test_a_wrong_kernel_is_caught_before_it_is_trusted(monkeypatch):
 
     monkeypatch.setitem(lowering.RULES, "tanh", wrong)
     assert_training_agrees(lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()), BATCHES, "differed")
+
+
+@pytest.mark.parametrize("interval, reason", [("epoch", None), ("step", "keeps changing")])
+@pytest.mark.parametrize("reads", ["count", "rate", "side effect"])
+def test_a_loss_may_follow_the_schedule(reads, interval, reason):
+    held = {}
+
+    def scheduler(optimizer, choose):
+        def factor(count):
+            held["weight"] = count / 10
+            return 1 / (1 + count)
+
+        made = torch.optim.lr_scheduler.LambdaLR(optimizer, factor if reads == "side effect" else lambda n: 1 / (1 + n))
+        held.update({"count": {"scheduler": made}, "rate": {"optimizer": optimizer}}.get(reads, {}))
+        return made
+
+    def loss(outputs, targets):
+        if reads == "count":
+            return F.mse_loss(outputs, targets) * (1 + held["scheduler"].last_epoch / 10)
+        return F.mse_loss(outputs, targets) * (1 + (held.get("weight") or 0) + 9 * _rate(held))
+
+    assert_training_agrees(
+        lambda: nn.Linear(4, 4), BATCHES * 2, reason, loss=loss, scheduler=scheduler, scheduler_interval=interval
+    )
+
+
+def _rate(held):
+    return held["optimizer"].param_groups[0]["lr"] if "optimizer" in held else 0.0
+
+
+@pytest.mark.parametrize(
+    "reason, forward",
+    [
+        ("shapes that depend", lambda h, x: h[:, : (x[0] > 0).sum() + 1].mean(1, keepdim=True) + h),
+        ("shapes that depend", lambda h, x: h * torch.arange((x[0] > 0).sum() + 1).sum()),
+        ("too large", lambda h, x: h * ((x.abs() * 9).long() * 1_000_003 % 7)),
+        ("full_like", lambda h, x: h * torch.full_like(h, x.mean())),
+    ],
+)
+def test_sizes_and_numbers_that_come_from_the_data(reason, forward):
+    assert_training_agrees(lambda: Net(lambda net, x: forward(net.layer(x), x), layer=nn.Linear(4, 4)), BATCHES, reason)
+
+
+def test_large_integers_in_a_later_batch_are_left_to_pytorch():
+    batches = [(x, torch.full((len(x), 1), 5 + 2**25 * index), y) for index in (0, 1) for x, y in BATCHES]
+    make = lambda: Net(lambda net, x, number: net.layer(x) * (number + 2 == 7), layer=nn.Linear(4, 4))  # noqa: E731
+    assert_training_agrees(make, batches, "integers above")

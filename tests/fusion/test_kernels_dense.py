@@ -71,6 +71,7 @@ EXPRESSIONS = {
     "softmax inside": lambda net, h, x: h.view(-1, 3, 2).softmax(1),
     "matrix": lambda net, h, x: h @ net.matrix + h @ net.layer.weight.t()[:, :4] + (h @ net.vector)[:, None],
     "computed weight": lambda net, h, x: F.linear(h, net.layer.weight * net.offset, net.vector * 2),
+    "addmm": lambda net, h, x: torch.addmm(net.vector[:4], h, net.matrix),
     "tied": lambda net, h, x: net.layer(net.layer(h).tanh()),
     "assign": assign,
     "in place": in_place,

@@ -8,7 +8,7 @@ from agreement import Net, assert_close, assert_model_agrees, assert_training_ag
 from torch import nn
 from torch.nn import functional as F
 
-from lanista.graph import attention
+from lanista.graph import composites
 
 
 def seeded(seed):
@@ -47,7 +47,7 @@ POOLS = [
     Net(lambda net, x: x * x.mean((2, 3), keepdim=True) + net.b - net.b[0].T, b=nn.Parameter(torch.randn(3, 1, 1))),
     Net(lambda net, x: F.layer_norm(x.permute(0, 2, 3, 1), [3]).permute(0, 3, 1, 2) + F.dropout(x, 0.3, net.training)),
     nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(inplace=True)), nn.Sequential(nn.BatchNorm2d(3), nn.Hardtanh(-0.5, 1)),
-    Net(lambda net, x: (y := net.norm(x)).relu() + y, norm=nn.BatchNorm2d(3)), nn.PReLU(3),
+    Net(lambda net, x: (y := net.norm(x)).relu() + y, norm=nn.BatchNorm2d(3)), nn.PReLU(3), nn.Dropout2d(0.4),
 ]  # fmt: skip
 
 
@@ -63,12 +63,15 @@ def test_batch_norm_keeps_its_precision_far_from_zero():
     assert_model_agrees(nn.BatchNorm2d(2), torch.randn(40, 2, 9, 9) + 1000, tolerance=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:dropout option")
 @pytest.mark.parametrize("seed", range(24))
 def test_recurrent(seed):
     rng = seeded(seed)
     first, size, batch_size = rng.random() < 0.6, rng.randint(1, 20), rng.choice([1, 2, 5, 33])
     kind = [nn.GRU, nn.LSTM][seed % 2]
-    layer = kind(4, size, rng.randint(1, 2), rng.random() < 0.8, first, bidirectional=rng.random() < 0.5)
+    layer = kind(
+        4, size, rng.randint(1, 2), rng.random() < 0.8, first, 0.3 * (seed % 3 == 0), bidirectional=rng.random() < 0.5
+    )
 
     def forward(net, x):
         start = net.start(x[:, 0]).expand(layer.num_layers * (1 + layer.bidirectional), -1, -1)
@@ -149,12 +152,12 @@ def test_attention_spelt_out_is_pytorchs(seed):
         layer.out_proj.bias,
     )
     arguments = query, key, key, 8, 2, *weights
-    pair = attention.multi_head(*arguments, **options), F.multi_head_attention_forward(*arguments, **options)
+    pair = composites.multi_head(*arguments, **options), F.multi_head_attention_forward(*arguments, **options)
     torch.testing.assert_close(*pair)
     mask = rng.choice([None, torch.randn(3, 3) > 0.5, torch.randn(4, 1, 3)])
     options = {"attn_mask": mask, "is_causal": mask is None and seed % 2 == 0, "scale": rng.choice([None, 0.7])}
     pair = (
-        call(query, key, memory, **options) for call in (attention.scaled_dot_product, F.scaled_dot_product_attention)
+        call(query, key, memory, **options) for call in (composites.scaled_dot_product, F.scaled_dot_product_attention)
     )
     assert_close(*pair, "attention")
 

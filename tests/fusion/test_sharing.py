@@ -203,3 +203,37 @@ def test_a_dataset_is_loaded_once_for_all_candidates():
     space = lambda choose: nn.Linear(6, choose("outputs", range(3, 12)))  # noqa: E731
     study = lanista.search(space, task, minimize="loss", strategy=Grid())
     assert len(study.ranked) == 9 and loads.count(50) == 2
+
+
+class Follower(Classifier):
+    """Its encoder changes on some steps only, and through `.data`."""
+
+    def forward(self, x):
+        if self.training and x[0, 0] > 0.5:
+            for weight in self.encoder.parameters():
+                weight.data *= 0.95
+        return super().forward(x)
+
+
+def test_an_encoder_that_changes_within_an_epoch_is_run_again():
+    search_both_ways(lambda choose: Follower(Encoder(), choose("width", [4])))
+
+
+class Capped(nn.Module):
+    def forward(self, x):
+        return x / x.abs().max().clamp(min=3)
+
+
+def test_a_dependence_on_the_batch_that_rarely_shows_is_found(encoded):
+    search_both_ways(lambda choose: Classifier(Encoder(0, Capped()), choose("width", [4])))
+    assert not encoded
+
+
+def test_a_hook_inside_a_frozen_module_runs_on_every_step():
+    def space(choose):
+        model, taps = Classifier(Encoder(), choose("width", [4])), {}
+        model.encoder.layers[0].register_forward_hook(lambda module, inputs, output: taps.update(first=output))
+        model.register_forward_hook(lambda module, inputs, output: output + taps.pop("first")[:, :3])
+        return model
+
+    search_both_ways(space)

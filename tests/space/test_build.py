@@ -6,6 +6,7 @@ import toys
 from torch import nn
 
 import lanista
+from lanista.space.build import build
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -54,3 +55,25 @@ def test_a_hook_may_refer_to_a_layer_of_its_own_model():
     study = toys.search(space)
     assert (study.best.model().gain != 1).all()
     assert lanista.evaluate(study.best.model(), toys.task()) == study.best.metrics
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_functions_in_a_copied_model_use_the_copys_layers():
+    backbone = nn.Linear(3, 3)
+
+    class Model(nn.Module):
+        def __init__(self, given):
+            super().__init__()
+            self.backbone, self.hidden = given, nn.utils.weight_norm(nn.Linear(3, 3))
+            self.last = last = nn.Linear(3, 3)
+            self.steps = [lambda x: given(x), lambda x: x + self.hidden(x), lambda x, layer=last: layer(x)]
+
+        def forward(self, x):
+            for step in self.steps:
+                x = step(x)
+            return x
+
+    model = build(lambda choose: Model(backbone), {}, seed=0)
+    model(torch.ones(2, 3)).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+    assert backbone.weight.grad is None

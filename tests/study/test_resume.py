@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import toys
 from torch import nn
 
@@ -273,3 +274,31 @@ def test_an_untouched_script_with_everyday_globals_resumes_in_another_process(py
     for trials in ("1", "2"):
         monkeypatch.setenv("PYTHONHASHSEED", trials)
         assert toys.output_of(python(script, trials)) == f"{trials} complete\n"
+
+
+def test_edits_inside_samplers_estimators_and_dicts_with_counters_are_refused():
+    from sklearn.preprocessing import StandardScaler
+
+    x, y = torch.randn(20, 2), torch.randn(20, 1)
+    settings = {"calls": 0, "scale": 1.0}
+
+    def run(first_weight=1.0, shift=0.0):
+        scaler = StandardScaler().fit(x.numpy() + shift)
+
+        def space(choose):
+            settings["calls"] += 1
+            return torch.nn.Linear(2, int(scaler.n_features_in_ * settings["scale"]) // 2)
+
+        sampler = torch.utils.data.WeightedRandomSampler([first_weight] + [1.0] * 19, 20)
+        train = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 5, sampler=sampler)
+        task = lanista.Task(train=train, valid=(x, y), loss=torch.nn.functional.mse_loss)
+        return lanista.search(space, task, minimize="loss", path="study")
+
+    assert run().best.metrics == run().best.metrics
+    with pytest.raises(lanista.UsageError, match="train data"):
+        run(first_weight=2.0)
+    with pytest.raises(lanista.UsageError, match="scaler"):
+        run(shift=1.0)
+    settings["scale"] = 1.1
+    with pytest.raises(lanista.UsageError, match="scale"):
+        run()

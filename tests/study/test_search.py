@@ -285,3 +285,30 @@ def test_a_batch_size_that_leaves_no_batch_fails_only_its_candidate(form):
     study = toys.search(lambda choose: toys.mlp(), task, strategy=Grid())
     assert [trial.state for trial in study.trials] == ["complete", "failed", "complete"]
     assert "drop_last leaves no batch of 64" in study.trials[1].error
+
+
+def test_a_running_statistic_in_a_plain_attribute_is_kept_with_the_weights():
+    class Centred(torch.nn.Linear):
+        def forward(self, x):
+            if self.training:
+                self.centre = 0.5 * getattr(self, "centre", 0.0) + 0.5 * x.mean(0)
+            return super().forward(x - self.centre)
+
+    data = torch.randn(40, 3) + 4, torch.randn(40, 1)
+    task = lanista.Task(train=data, valid=data, loss=torch.nn.functional.mse_loss, batch_size=8)
+    best = lanista.search(lambda choose: Centred(3, 1), task, minimize="loss").best
+    assert lanista.evaluate(best.model(), task) == pytest.approx(best.metrics)
+
+
+def test_a_plateau_follows_the_metric_that_is_maximized():
+    seen = []
+
+    class Plateau(torch.optim.lr_scheduler.ReduceLROnPlateau):
+        def step(self, value):
+            seen.append(value)
+
+    data = torch.randn(40, 3), torch.randn(40, 1)
+    schedule = {"scheduler": lambda optimizer, choose: Plateau(optimizer, "max"), "scheduler_interval": "epoch"}
+    task = lanista.Task(train=data, valid=data, loss=torch.nn.functional.mse_loss, metrics=["mae", "r2"], **schedule)
+    study = lanista.search(lambda choose: torch.nn.Linear(3, 1), task, maximize="r2")
+    assert seen == [study.best.metrics["r2"]]

@@ -38,6 +38,7 @@ Fused = Generator["Future[Any] | None", None, tuple[Any, list[Tensor]]]
 # A first pass may differ from the rest, by filling a cache or a lazy layer, so a refusal gets one more try.
 _ATTEMPTS = 2
 _MOST_SHAPES = 64
+_MOST_CAPTURES_IN_AN_EPOCH = 4
 # A step that takes less is never the slower one, and is too short to time.
 _MEASURABLE_SECONDS = 3e-3
 
@@ -55,6 +56,8 @@ class Capture:
     graph: Graph = field(init=False)
     results: list[Any] = field(init=False)
     """What PyTorch gave for the graph's outputs."""
+    seconds: float = 0.0
+    """What the pass took, cold and under the recorder."""
     seconds_allowed: float = math.inf
     """A back end that takes longer for this pass is not worth using."""
 
@@ -91,7 +94,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         """With `measure`, a fast path is dropped if PyTorch was faster."""
         super().__init__(*args, measure=measure)
         self._modes: dict[bool, _Mode] = {}
-        self._state_may_differ = True
+        self._state_may_differ, self._times_stale = True, 0
 
     @abstractmethod
     def _compile(self, capture: Capture) -> Step:
@@ -105,7 +108,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        self._state_may_differ = True
+        self._state_may_differ, self._times_stale = True, 0
 
     def begin_evaluation(self) -> None:
         super().begin_evaluation()
@@ -123,7 +126,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
                 first += 1
                 yield None
                 continue
-            count = chunk.steps - first if self._schedule_is_known or not self.steps_scheduler else 1
+            count = chunk.steps - first if self._schedule_is_known else 1
             yield from self._train_fused(step, chunk, first, count)
             first += count
 
@@ -178,6 +181,9 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         if training and (obstacle := optimizers.obstacle(self.optimizer)):
             self.reasons["optimizer"] = obstacle
             return False
+        if training and self._times_stale > _MOST_CAPTURES_IN_AN_EPOCH:
+            self.reasons["stale"] = "its scheduler keeps changing state that the model or the step can read"
+            return False
         mode, shape = self._modes.get(training), self._shape_of(chunk)
         if mode is not None and mode.refusals.get(shape, 0) >= _ATTEMPTS:
             return False
@@ -186,6 +192,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             optimizer = optimizers.structure(self.optimizer) if training else []
             is_stale = mode is None or state.difference(mode.state) or optimizer != mode.optimizer
             if mode is None or is_stale or any(stamp(tensor) != old for tensor, old in mode.assumed.items()):
+                self._times_stale += 1
                 mode = self._modes[training] = _Mode(state, optimizer, mode.refusals if mode else {})
             self._state_may_differ = False
         if shape not in mode.steps and len(mode.steps) + len(mode.refusals) >= _MOST_SHAPES:
@@ -233,8 +240,19 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             self._add_prediction(loss, outputs, targets, chunk.batch_size)
         return step
 
+    def _time_pytorch(self, capture: Capture) -> float:
+        """Take the captured pass again. It changes the buffers, and leaves the same gradients."""
+        start = time.perf_counter()
+        if capture.training:
+            self._gradients(capture.chunk, capture.first)
+        else:
+            with torch.no_grad():
+                self.forward(capture.chunk.batch(capture.first, self.placement), with_loss=False)
+        return time.perf_counter() - start
+
     def _adopt(self, capture: Capture, problem: str | None, seconds: float) -> Step | None:
         mode, shape = self._modes[capture.training], self._shape_of(capture.chunk)
+        capture.seconds = seconds
         if self._measure:
             capture.seconds_allowed = max(seconds, _MEASURABLE_SECONDS)
         try:

@@ -12,6 +12,8 @@ from types import CodeType
 from typing import Any
 
 _PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_WRITES = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF"}
+_WRITING_METHODS = {"append", "extend", "insert", "pop", "update", "setattr", "train", "eval", "next"}
 _LIBRARY_FOLDERS = (
     *(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())),
     os.path.join(sysconfig.get_path("stdlib"), ""),
@@ -25,6 +27,8 @@ class Summary:
     digest: str
     global_names: tuple[str, ...]
     attribute_names: tuple[str, ...]
+    may_write: bool
+    """Whether it assigns to anything but its own variables, or names a method that usually does."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,8 +54,11 @@ def summarise(code: CodeType) -> Summary:
         elif step.opname == "STORE_NAME" and operand == "__firstlineno__":
             steps.pop()
         steps.append((step.opname, operand))
+    may_write = any(name in _WRITES for name, _ in steps) or any(
+        name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) for name in attribute_names
+    )
     digest = hashlib.sha256(repr(steps).encode()).hexdigest()
-    return Summary(digest, tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(attribute_names)))
+    return Summary(digest, tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(attribute_names)), may_write)
 
 
 def is_library_file(filename: str) -> bool:

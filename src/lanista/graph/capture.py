@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from lanista.graph.attention import SPELT_OUT
+from lanista.graph.composites import SPELT_OUT, drops_out
 from lanista.graph.contents import stamp
 from lanista.graph.graph import Graph, Node, Value, leaves, needed_for, substitute
 
@@ -113,7 +113,7 @@ class Recorder(TorchFunctionMode):
         name = _name_of(func)
         if self.problem or name in _METADATA:
             return func(*args, **kwargs)
-        if func in SPELT_OUT and name not in self._wanted:
+        if func in SPELT_OUT and (name not in self._wanted or drops_out(func, args, kwargs)):
             with self:
                 result = SPELT_OUT[func](*args, **kwargs)
             if result is not NotImplemented:
@@ -137,9 +137,10 @@ class Recorder(TorchFunctionMode):
         operands = node.operands
         is_pure = node.name in self._wanted or node.name in _FACTORIES or node.name in _PURE
         all_constant = all(operand.constant for operand in operands)
+        is_blank = node.name in _SHAPED_FACTORIES and all(operand.constant for operand in operands[1:])
         if node.kwargs.get("out") is not None:
             self._refuse(f"it calls {node.name} with out=")
-        elif node.name in _SHAPED_FACTORIES or (all_constant and is_pure and "dropout" not in node.name):
+        elif is_blank or (all_constant and is_pure and node.name != "dropout"):
             for tensor in produced:
                 self._define(tensor, constant=True)
         elif not produced:

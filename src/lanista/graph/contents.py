@@ -1,7 +1,5 @@
 """Tensors by content: noticing changes, naming equal ones, and holding equal frozen weights once."""
 
-import collections
-import copy
 import functools
 import hashlib
 import weakref
@@ -11,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_TABLES = (dict, collections.OrderedDict, set)
 SHARED_BYTES = 2**16
 """Smaller weights are not worth sharing."""
 
@@ -74,15 +71,3 @@ def share(source: Tensor, twin: nn.Parameter) -> nn.Parameter:
     twin.data = original.tensor._lazy_clone()
     _copies[twin] = original
     return twin
-
-
-def copy_model(model: nn.Module) -> nn.Module:
-    """A deep copy, in which large frozen weights are shared."""
-    made: dict[int, Any] = {}
-    for module in model.modules():
-        # Most of a module is empty tables of hooks, which deepcopy is slow to copy.
-        made |= {id(table): type(table)() for table in vars(module).values() if type(table) in _TABLES and not table}
-        for weight in module._parameters.values():
-            if weight is not None and is_shareable(weight) and id(weight) not in made:
-                made[id(weight)] = share(weight, nn.Parameter(weight.data, False))
-    return copy.deepcopy(model, made)

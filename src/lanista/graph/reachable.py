@@ -47,6 +47,9 @@ class Reachable(ABC):
     @abstractmethod
     def _generator(self, generator: Any) -> Any: ...
 
+    @abstractmethod
+    def _library_object(self, value: Any) -> Any: ...
+
     def describe(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
@@ -91,6 +94,12 @@ class Reachable(ABC):
         return self._instance(value)
 
     def _variable(self, name: str, value: Any) -> None:
+        if type(value) is dict and 0 < len(value) <= 1000 and id(value) not in self._visited:
+            # Key by key, so that a counter in a dict of settings does not hide an edit to the rest.
+            self._visited[id(value)] = value
+            for key, item in list(value.items()):
+                self._variable(f"{name}[{self.describe(key)!r}]", item)
+            return
         description = self.describe(value)
         self.variables[name].append(description)
 
@@ -149,7 +158,7 @@ class Reachable(ABC):
         if cls.__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             return self._array(value.to_numpy())
         wrapped = value.__wrapped__ if isinstance(value, staticmethod | classmethod) else None
-        return cls.__name__, self.describe(attributes.get("__wrapped__", wrapped))
+        return cls.__name__, self.describe(attributes.get("__wrapped__", wrapped)), self._library_object(value)
 
 
 class PythonState(Reachable):
@@ -159,6 +168,24 @@ class PythonState(Reachable):
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
         self.variables["the model's attributes"].append(self.describe(roots))
+
+    @property
+    def functions(self) -> list[types.FunctionType]:
+        """The user's own functions that were reached."""
+        found = (value for value in self._visited.values() if isinstance(value, types.FunctionType))
+        return [function for function in found if not is_library_file(function.__code__.co_filename)]
+
+    def reaches(self, ids: set[int]) -> bool:
+        return not (ids.isdisjoint(self._visited) and ids.isdisjoint(self.tensors))
+
+    def _library_object(self, value: Any) -> Any:
+        """Its numbers, such as a scheduler's count of steps, and an optimizer's rates."""
+        attributes = getattr(value, "__dict__", {})
+        groups = attributes.get("param_groups", ()) if isinstance(value, torch.optim.Optimizer) else ()
+        parts = (*attributes.values(), *(setting for group in groups for setting in group.values()))
+        return [repr(part) for part in parts if isinstance(part, int | float)], self.describe(
+            attributes.get("_last_lr")
+        )
 
     def difference(self, other: "PythonState") -> str | None:
         """The name of a variable that differs, if any does."""

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanista.graph.contents import copy_model, is_shareable, share
+from lanista.graph.contents import is_shareable, share
+from lanista.graph.copying import copy_model
 from lanista.runtime.seeding import seed_everything
 from lanista.space.choose import Choose
 from lanista.space.decisions import Choices

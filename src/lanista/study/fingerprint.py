@@ -44,6 +44,10 @@ class _Contents(Reachable):
             self._digests[key] = array, hashlib.sha256(content.data).hexdigest()
         return tuple(array.shape), str(array.dtype).removeprefix("torch."), self._digests[key][1]
 
+    def _library_object(self, value: Any) -> Any:
+        """Only fitted estimators are opened. Loggers and the like hold times and process numbers."""
+        return self.describe(vars(value)) if type(value).__module__.startswith("sklearn.") else None
+
     def _generator(self, generator: Any) -> Any:
         return type(generator).__name__
 
@@ -93,7 +97,7 @@ def task_parts(task: Task) -> dict[str, Any]:
 
 def _data(data: Any, name: str) -> Any:
     if isinstance(data, DataLoader):
-        order = data.batch_size, data.drop_last, type(data.sampler), getattr(data.sampler, "indices", None)
+        order = data.batch_size, data.drop_last, data.sampler, data.batch_sampler
         # A loader also takes plain sequences, whose items only its collate_fn understands.
         is_dataset = isinstance(data.dataset, Dataset) and hasattr(data.dataset, "__len__")
         return _data(data.dataset, name) if is_dataset else data.dataset, order, data.collate_fn

@@ -70,7 +70,12 @@ def train(
     learner = run.learner
     model.eval().zero_grad()
     names = task.metric_names if task.valid is not None else ["train_loss"]
-    return Result({name: learner.history[-1][name] for name in names}, learner.history, learner.fused, learner.reason)
+    return Result(
+        {name: learner.history[-1][name] for name in names},
+        learner.history,
+        learner.fused or learner.shared is not None,
+        learner.reason,
+    )
 
 
 def evaluate(

@@ -14,7 +14,7 @@ from lanista.training.learner import Learner
 
 class Trainee:
     def __init__(self, problem: Problem, ticket: Ticket, learner: Learner, report: Callable[[Report], Outlook]):
-        self.learner = learner
+        self.learner, learner.maximized = learner, problem.goal.maximize
         self._problem, self._number, self._report = problem, ticket.number, report
         self._checkpoints = saving.Checkpointer()
         self._best_weights: saving.Packed | None = None

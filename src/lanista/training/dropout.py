@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lanista.graph import attention
+from lanista.graph.composites import SPELT_OUT, drops_out
 from lanista.runtime.seeding import GOLDEN, MASK
 
 RESOLUTION = 2**24
@@ -52,10 +52,9 @@ class CounterDropout(TorchFunctionMode):
     ) -> Any:
         if func is functional.dropout or func is torch.dropout:
             return self._dropout(*args, **kwargs or {})
-        # On a GPU, attention keeps PyTorch's fused kernel and the candidate's own generator.
-        if func in attention.SPELT_OUT and args and args[0].is_cpu and attention.drops_out(func, args, kwargs or {}):
+        if func in SPELT_OUT and drops_out(func, args, kwargs or {}):
             with self:
-                result = attention.SPELT_OUT[func](*args, **kwargs or {})
+                result = SPELT_OUT[func](*args, **kwargs or {})
             if result is not NotImplemented:
                 return result
         return func(*args, **kwargs or {})

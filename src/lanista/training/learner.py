@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -115,6 +115,8 @@ class Learner(Predictor):
     """A model with its optimizer, schedule and history."""
 
     dropout_mode = CounterDropout
+    maximized: Sequence[str] = ()
+    """The metrics that a search is to maximize."""
 
     def __init__(self, model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device | None) -> None:
         super().__init__(model, task, choose, seed, device)
@@ -207,10 +209,15 @@ class Learner(Predictor):
 
     def schedule_epoch(self, scores: dict[str, float]) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
-            names = self.task.metric_names
-            self.scheduler.step(scores[names[1] if self.scheduler.mode == "max" and names[1:] else "loss"])
+            self.scheduler.step(scores[self._rising_metric() if self.scheduler.mode == "max" else "loss"])
         elif self.scheduler is not None and self.task.scheduler_interval == "epoch":
             self.scheduler.step()
+
+    def _rising_metric(self) -> str:
+        names = self.maximized[:1] or self.task.metric_names[1:]
+        if len(names) != 1:
+            raise UsageError("ReduceLROnPlateau(mode='max') needs a metric to maximize, or a Task with exactly one.")
+        return names[0]
 
     def step_key(self, ahead: Any = 0) -> Any:
         return derive(self.seed, _STEPPING, self.steps + ahead)

@@ -137,7 +137,7 @@ def files_needed(file: BinaryIO) -> list[str]:
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """All that training can change in a model: its state dict, other buffers and numeric attributes."""
+    """All that training can change in a model: its state dict, other tensors and numeric attributes."""
     weights = {
         name: value for name, value in model.state_dict(keep_vars=True).items() if not nn.parameter.is_lazy(value)
     }
@@ -146,6 +146,7 @@ def model_state(model: nn.Module) -> dict[str, Any]:
         numbers = {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)}
         numbers.pop("training", None)
         unlisted = {name: module._buffers[name] for name in module._non_persistent_buffers_set}
+        unlisted |= {name: value for name, value in vars(module).items() if type(value) is Tensor and value.is_leaf}
         modules[path] = {"class": type(module).__name__, "attributes": numbers | unlisted}
     return {"weights": weights, "modules": modules}
 

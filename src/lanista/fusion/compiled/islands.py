@@ -33,7 +33,19 @@ class Wanted:
         return name not in _NEVER and name not in _SPELT_OUT and "." not in name
 
 
+_KEEP_INTEGERS_SMALL = frozenset(
+    """argmax argmin argsort sort topk kthvalue max min median mode gather scatter getitem setitem index_select flip
+    roll transpose permute cat stack one_hot bucketize searchsorted remainder mod fmod floordiv floor_divide clamp
+    where masked_fill to long int""".split()
+)
+
+
 def _has_fixed_shapes(node: Node) -> bool:
+    # A computed whole number, like that in x[:, :lengths.max()], may be a size.
+    if any(not (value.shape or value.constant or value.dtype.is_floating_point) for value in node.operands):
+        return False
+    if node.name in ("arange", "linspace"):
+        return False
     computed = [value for value in node.operands[1:] if not value.constant]
     if node.name in ("getitem", "index"):
         return all(value.dtype not in (torch.bool, torch.uint8) for value in computed)
@@ -103,6 +115,10 @@ def island(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer]:
     node = program.node
     if not _has_fixed_shapes(node):
         raise Unsupported(f"{node.name} gives shapes that depend on the data")
+    gives_integers = any(value.dtype in (torch.int64, torch.int32) for value in node.outputs)
+    counts = node.name in ("cumsum", "sum") or "pool" in node.name
+    if gives_integers and not counts and node.name not in _KEEP_INTEGERS_SMALL:
+        raise Unsupported(f"{node.name} may give integers that are too large for the kernels")
     # Stored tensors that need no gradient are passed as themselves, so a norm updates its real statistics.
     operands = [value for value in dict.fromkeys(node.operands) if value.tensor is None or value.requires_grad]
     views = [program.view(value) for value in operands]

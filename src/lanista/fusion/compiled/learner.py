@@ -9,12 +9,18 @@ from lanista.fusion import checking, optimizers
 from lanista.fusion.compiled.islands import Wanted
 from lanista.fusion.compiled.ops.dropout import KernelDropout
 from lanista.fusion.compiled.optimizers import Updater
-from lanista.fusion.compiled.step import CompiledStep, Run
+from lanista.fusion.compiled.step import CompiledStep, Run, column_of
 from lanista.fusion.tracing import Capture, Fused, Steps, TracingLearner
 from lanista.runtime.threads import KernelThreads
+from lanista.training.batches import TableChunk
 
 # Handing work to a thread costs about this much.
 _HANDOVER_SECONDS = 2e-4
+_NEVER_SLOWER_SECONDS = 3e-4
+# A first, recorded pass can take this many times as long as PyTorch's later ones.
+_RECORDING_OVERHEAD = 8
+# Kernels need no worker processes, which is worth a little.
+_MARGIN = 1.1
 
 
 class CompiledLearner(TracingLearner[CompiledStep]):
@@ -39,13 +45,25 @@ class CompiledLearner(TracingLearner[CompiledStep]):
             results = [run.loss_sum][: capture.has_loss] + run.outputs
             gradients = {weight: step.program.read(slot, arena) for weight, slot in step.gradients.items()}
             checking.check_pass(capture, results, buffers_after, gradients, self._parameters)
-            if step.seconds > capture.seconds_allowed:
+            if self._measure and step.seconds > max(capture.seconds / _RECORDING_OVERHEAD, _NEVER_SLOWER_SECONDS):
                 run.without_update(arena)  # the first run also paid for fresh memory
-            if step.seconds > capture.seconds_allowed:
-                raise Unsupported("PyTorch was faster than the kernels")
+                if step.seconds > _MARGIN * self._time_pytorch(capture):
+                    raise Unsupported("PyTorch was faster than the kernels")
         for reason in step.islands:
             self.reasons[reason] = f"{reason}, so that call alone runs in PyTorch"
         return step
+
+    def _is_worth_trying(self, chunk: TableChunk, training: bool) -> bool:
+        if not super()._is_worth_trying(chunk, training):
+            return False
+        step = self._modes[training].steps.get(self._shape_of(chunk))
+        try:
+            for index in step.columns if step else ():
+                column_of(chunk.table, index)
+        except Unsupported as refusal:
+            self.reasons["data"] = f"in some batches, {refusal}"
+            return False
+        return True
 
     def _update(self) -> None:
         if not self._updater.step():

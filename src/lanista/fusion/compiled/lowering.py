@@ -65,9 +65,7 @@ class Lowering:
         self.node, self._tracking = node, any(value.requires_grad for value in node.outputs)
         try:
             results = rule(self, *node.args, **node.kwargs)
-        except TypeError as error:
-            if error.__traceback__.tb_next is not None:  # type: ignore[union-attr]
-                raise
+        except TypeError:
             raise Unsupported(f"{node.name} has no kernel for these arguments") from None
         finally:
             self._tracking = True

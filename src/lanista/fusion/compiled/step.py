@@ -74,7 +74,7 @@ class Run:
             _LOSS: self.loss_sum,
             ops.dropout.KEYS: steps.keys,
             optimizers.SETTINGS: np.array(steps.settings, np.float64),
-            **{Port(("column", index)): _column(steps.chunk.table, index) for index in step.columns},
+            **{Port(("column", index)): column_of(steps.chunk.table, index) for index in step.columns},
             **{Port(("output", index)): output for index, output in enumerate(self.outputs)},
         }
 
@@ -87,7 +87,7 @@ class Run:
         self(NEVER, arena, self._step.before_update)
 
 
-def _column(table: Table, index: int) -> Tensor:
+def column_of(table: Table, index: int) -> Tensor:
     name = f"float32 column {index}"
     if name not in table.derived:
         table.derived[name] = as_floats(table.columns[index])

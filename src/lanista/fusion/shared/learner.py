@@ -17,8 +17,9 @@ from lanista.errors import Unsupported
 from lanista.fusion import optimizers
 from lanista.fusion.shared.features import FastestLinear, FeatureCache
 from lanista.fusion.shared.prefix import Prefix, find_prefix, frozen_modules, intercepting
-from lanista.graph.bytecode import is_library_module
-from lanista.graph.contents import copy_model, stamp
+from lanista.graph.bytecode import is_library_module, summarise
+from lanista.graph.contents import stamp
+from lanista.graph.copying import copy_model
 from lanista.graph.reachable import PythonState
 from lanista.training.batches import Chunk, Table, TableChunk, WithFeatures
 from lanista.training.learner import Learner, Predictor, Work
@@ -38,6 +39,14 @@ class _Mode:
     prefixes: dict[Hashable, Prefix | None] = field(default_factory=dict)
 
 
+def _trial_examples(table: Table) -> Table:
+    """A few examples, and two more so far out that they would show in any statistic of a batch."""
+    columns = [column[torch.arange(_TRIAL_EXAMPLES + 2) % len(table)] for column in table.columns]
+    for column in filter(torch.is_floating_point, columns):
+        column[_TRIAL_EXAMPLES:] *= 100
+    return Table(columns, table.structure)
+
+
 class SharingLearner(Learner):
     feature_threads = 1
     """For computing features, during which the threads that train have nothing to do."""
@@ -48,13 +57,23 @@ class SharingLearner(Learner):
         self._measure = measure
         self._sharing: dict[bool, _Mode] = {}
         self._prefix: Prefix | None = None
+        self._stamps: list[Any] = []
         self._frozen: dict[str, nn.Module] = {}
         self._is_new_pass = True
         self._state_of_pass: PythonState | None = None
         """The state as this pass began, if it was needed, until a back end has used it too."""
-        # A hand-written step() could touch the model at any step.
-        schedule = getattr(self.scheduler, "step", None)
-        self._schedule_is_known = is_library_module(getattr(schedule, "__module__", "torch"))
+        self._schedule_is_known = not self.steps_scheduler or self._only_sets_rates(self.scheduler)
+
+    def _only_sets_rates(self, scheduler: Any) -> bool:
+        """Whether a scheduler's steps cannot affect the forward pass, so that they may be taken ahead of it."""
+        if not is_library_module(getattr(scheduler.step, "__module__", "")):
+            return False
+        settings = [value for value in vars(scheduler).values() if value is not self.optimizer]
+        functions = PythonState(settings, getattr(type(scheduler), "get_lr", None)).functions
+        if any(summarise(function.__code__).may_write for function in functions):
+            return False
+        is_read = self._python_state().reaches({id(scheduler), id(self.optimizer)})
+        return not is_read and all(map(self._only_sets_rates, getattr(scheduler, "_schedulers", ())))
 
     def begin_epoch(self) -> None:
         super().begin_epoch()
@@ -83,7 +102,7 @@ class SharingLearner(Learner):
             call = next(calls, None)
             if call is not None and call.path != path:
                 raise Unsupported("its frozen layers ran in another order on this batch; use fuse=False")
-            if call is None or not call.is_cached:
+            if call is None or not call.is_cached or self._has_been_written_to():
                 return real(*args, **kwargs)
             # Nothing depends on an output that was not kept.
             blank = functools.partial(torch.zeros, device=self.placement.device)
@@ -96,12 +115,23 @@ class SharingLearner(Learner):
         with intercepting(self._frozen, remembered):
             return super().forward(batch.batch, with_loss)
 
+    def _has_been_written_to(self) -> bool:
+        """Whether a frozen weight has changed in this pass, as a teacher's does that follows its student.
+
+        Writes to `.data` leave no version, so the smallest weight stands for the rest until the next pass.
+        """
+        stamps = self._stamps
+        with torch._C.DisableTorchFunction():
+            weights = (pair for pair in stamps if isinstance(pair[0], nn.Parameter))
+            smallest, old = min(weights, key=lambda pair: pair[0].numel())
+            return stamp(smallest) != old or any(tensor._version != old[0] for tensor, old in stamps)
+
     def _with_features(self, chunk: Chunk, training: bool) -> Iterator[Chunk]:
         prefix = self._prefix = self._prefix_for(chunk, training) if isinstance(chunk, TableChunk) else None
         if prefix is None or not isinstance(chunk, TableChunk):
             yield chunk
             return
-        self.shared = prefix.description
+        self.shared, self._stamps = prefix.description, self._sharing[training].stamps
         size = sum(math.prod(value.shape[1:]) * value.dtype.itemsize for value in prefix.features)
         cache = chunk.table.lasting.setdefault("features", FeatureCache())
 
@@ -114,9 +144,7 @@ class SharingLearner(Learner):
     def _prefix_for(self, chunk: TableChunk, training: bool) -> Prefix | None:
         if self._is_new_pass:
             self._is_new_pass = False
-            may_change_any_step = (self.steps_scheduler and not self._schedule_is_known) or optimizers.is_hooked(
-                self.optimizer
-            )
+            may_change_any_step = not self._schedule_is_known or optimizers.is_hooked(self.optimizer)
             self._frozen = {} if may_change_any_step else frozen_modules(self.model)
             if self._frozen:
                 state = self._state_of_pass = self._python_state()
@@ -154,10 +182,9 @@ class SharingLearner(Learner):
 
     def _find(self, table: Table, training: bool) -> Prefix | None:
         # Every candidate is tried on the same examples, so that equal keys can be seen to give equal features.
-        rows = torch.arange(_TRIAL_EXAMPLES + 2) % len(table)
-        examples = table.lasting.setdefault(
-            table.layout, Table([part[rows] for part in table.columns], table.structure)
-        )
+        if table.layout not in table.lasting:
+            table.lasting[table.layout] = _trial_examples(table)
+        examples = table.lasting[table.layout]
         try:
             model, forward = self._spare(training)
             batch = examples.take(torch.arange(_TRIAL_EXAMPLES), self.placement)

@@ -71,7 +71,9 @@ def frozen_modules(model: nn.Module) -> dict[str, nn.Module]:
     @functools.cache
     def flags(module: nn.Module) -> frozenset[bool]:
         own = (weight.requires_grad for weight in module._parameters.values() if weight is not None)
-        return frozenset(own).union(*map(flags, module.children()))
+        # A hook inside a module would not run if the module did not, so it counts as a trainable weight.
+        hooks = (True for child in module.children() if child._forward_hooks or child._forward_pre_hooks)
+        return frozenset(own).union(hooks, *map(flags, module.children()))
 
     modules = model.named_modules()
     found = {path: module for path, module in modules if flags(module) == {False} and "forward" not in vars(module)}

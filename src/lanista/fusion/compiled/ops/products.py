@@ -35,6 +35,13 @@ def _matmul(program: Lowering, input: Value, other: Value) -> Buffer:
     return c
 
 
+@lowers("addmm")
+def _addmm(program: Lowering, input: Value, mat1: Value, mat2: Value) -> Buffer:
+    if input.shape != mat2.shape[1:]:
+        raise Unsupported("addmm has a kernel only for a bias")
+    return linear(program, program.in_lanes(mat1), program.flat(mat2), program.flat(input), mat2.shape[0], True)
+
+
 @Kernel
 def _multiply(
     a: Vectors, b: Vectors, c: Vectors, rows: int, columns: int, depth: int,
