@@ -65,5 +65,5 @@ def _remake_functions(model: nn.Module, made: dict[int, Any]) -> list[tuple[Any,
         twin.__kwdefaults__ = function.__kwdefaults__
         if changes or points_in(function.__defaults__):
             made[id(function)] = twin
-            unfinished += [*changes, (twin, "__defaults__", function.__defaults__)]  # type: ignore[list-item]
+            unfinished += [*changes, (twin, "__defaults__", function.__defaults__)]
     return unfinished
