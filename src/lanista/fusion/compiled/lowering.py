@@ -120,7 +120,7 @@ class Lowering:
             tensor = value.tensor
             assert tensor is not None
             if tensor.dtype not in DTYPES or not tensor.is_cpu or not tensor.numel():
-                raise Unsupported(f"it uses {tensor.dtype} on {tensor.device}, and kernels need float32")
+                raise Unsupported(f"kernels cannot use {tensor.dtype} of shape {value.shape} on {tensor.device}")
             if value.requires_grad and not tensor.is_contiguous():
                 raise Unsupported("a parameter is not contiguous")
             is_live = tensor.dtype == torch.float32 and tensor.is_contiguous()

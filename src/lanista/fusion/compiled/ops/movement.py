@@ -76,6 +76,8 @@ def _move(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer | View]:
     if not args:
         args = (kwargs.get("tensors", kwargs.get("input")),)
         kwargs = {name: item for name, item in kwargs.items() if name not in ("tensors", "input")}
+    if node.name in _JOINING:  # an empty cache, say, adds nothing
+        args = ([part for part in args[0] if 0 not in part.shape], *args[1:])
     moved = substitute(args[0], Value, numbering.number)
     if node.name == "setitem":
         moved[substitute(args[1], Value, program.contents)] = numbering.number(args[2])
