@@ -1,6 +1,7 @@
-"""Choosing what steps a candidate."""
+"""Choosing what steps a candidate, and where."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,13 +9,21 @@ import torch
 from torch import nn
 
 from lanista.errors import UsageError
+from lanista.runtime.devices import ANY_GPU, CPU, resolve_device
 from lanista.runtime.startup import importing
 from lanista.runtime.threads import KernelThreads
 from lanista.space.choose import Choose
 from lanista.training.learner import Learner
+from lanista.training.losses import loss_name
 from lanista.training.task import Task
 
-Fuse = bool | Literal["always"]
+Fuse = bool | Literal["always", "batched"]
+
+# Below this, a step on one core takes less time than recording a candidate for the GPU would cost.
+_TINY_WEIGHTS = 2**15
+_HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding)
+_troupes: "weakref.WeakKeyDictionary[KernelThreads, Any]" = weakref.WeakKeyDictionary()
+"""The learners of one run have the same threads, and meet in the same troupe."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +35,43 @@ class Backends:
     device: torch.device
 
     def __post_init__(self) -> None:
-        if self.fuse not in (True, False, "always"):
-            raise UsageError(f"fuse must be True, False or 'always', not {self.fuse!r}.")
+        if self.fuse not in (True, False, "always", "batched"):
+            raise UsageError(f"fuse must be True, False, 'always' or 'batched', not {self.fuse!r}.")
 
     def learner(self, model: nn.Module, task: Task, choose: Choose, seed: int, threads: KernelThreads) -> Learner:
-        if self.fuse and self.device.type == "cpu":
+        device = self.device
+        if device == ANY_GPU:
+            device = CPU if self.fuse in (True, "always") and _is_tiny(model, task) else resolve_device("cuda")
+        arguments = model, task, choose, seed, device
+        if self.fuse == "batched" or (self.fuse and device.type == "cuda"):
+            from lanista.fusion.batched.learner import BatchedLearner
+            from lanista.fusion.batched.troupe import Troupe
+
+            return BatchedLearner(*arguments, troupe=_troupes.setdefault(threads, Troupe(device)))
+        if self.fuse and device.type == "cpu":
             measure = self.fuse != "always" and not self.deterministic
-            return _compiled_learner()(model, task, choose, seed, self.device, threads=threads, measure=measure)
-        learner = Learner(model, task, choose, seed, self.device)
-        learner.reasons["all"] = f"{self.device.type} has no fast path" if self.fuse else "fuse=False"
+            return _compiled_learner()(*arguments, threads=threads, measure=measure)
+        from lanista.fusion.batched.bounds import ConfinedLearner
+
+        learner = (Learner if device.type == "cpu" else ConfinedLearner)(*arguments)
+        learner.reasons["all"] = f"{device.type} has no fast path" if self.fuse else "fuse=False"
         return learner
+
+
+def wants_company(learner: Learner) -> bool:
+    """Whether it gains from a cohort even when its data costs nothing to read."""
+    return hasattr(learner, "troupe")
+
+
+def _is_tiny(model: nn.Module, task: Task) -> bool:
+    """Whether it is a small dense network, with no code of the user's that may expect a GPU."""
+    weights = list(model.parameters())
+    if task.step or not loss_name(task.loss) or any(isinstance(part, _HEAVY_LAYERS) for part in model.modules()):
+        return False
+    settings = task.loss.buffers() if isinstance(task.loss, nn.Module) else getattr(task.loss, "keywords", {}).values()
+    if any(nn.parameter.is_lazy(part) or getattr(part, "is_cuda", False) for part in (*weights, *settings)):
+        return False
+    return sum(weight.numel() for weight in weights) <= _TINY_WEIGHTS
 
 
 @functools.cache

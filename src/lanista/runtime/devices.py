@@ -11,6 +11,8 @@ from lanista.errors import UsageError
 from lanista.runtime.seeding import private_generators
 
 CPU = torch.device("cpu")
+ANY_GPU = torch.device("cuda")
+"""Stands for a GPU that nobody asked for, so a candidate that is faster on the CPU may stay there."""
 
 
 def core_count() -> int:
@@ -23,7 +25,7 @@ def core_count() -> int:
 def resolve_device(device: Any) -> torch.device:
     """The device that the user named, or else CUDA if there is one."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        return ANY_GPU if torch.cuda.is_available() else CPU
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError) as error:

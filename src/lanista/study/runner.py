@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from lanista.fusion.backends import wants_company
 from lanista.runtime.threads import Interleaver, KernelThreads
 from lanista.space.build import build
 from lanista.space.choose import Choose
@@ -36,7 +37,7 @@ class Runner:
     """Trains cohorts in turn on this thread, and has several in hand so that the kernel threads stay busy.
 
     Data in memory costs nothing to read, so there each trial is a cohort of its own and finishes early.
-    Data that must be loaded is read once for a cohort of many.
+    Data that must be loaded is read once for a cohort of many. So is any data for the batched back end.
     """
 
     def __init__(self, problem: Problem, feed: Feed | None, office: Office, threads: KernelThreads, cores: int):
@@ -76,7 +77,7 @@ class Runner:
         return self._ramp if outlook.grace_left < math.inf else LARGEST_COHORT
 
     def _train(self, first: Ticket, outlook: Outlook, feed: Feed) -> Work:
-        largest = 1 if feed.in_memory else self._largest_cohort(outlook)
+        largest = self._largest_cohort(outlook)
         tickets = itertools.islice(itertools.chain([first], iter(self._office.claim, None)), largest)
         waiting: dict[tuple[int, int], list[Trainee]] = collections.defaultdict(list)
         weight_bytes = 0
@@ -92,12 +93,16 @@ class Runner:
                     break
 
         def recruit() -> list[Trainee]:
-            if any(trainee.learner.fused for trainee in self._latest):
+            if not feed.in_memory and any(trainee.learner.fused for trainee in self._latest):
                 enrol(largest)
             return waiting.pop(kind, [])
 
-        # Until a fast path is known to fill the cores, leave workers their share.
-        enrol(math.ceil(outlook.unfinished / self._cores))
+        enrol(1)
+        if any(wants_company(trainees[0].learner) for trainees in waiting.values()):
+            enrol(largest)
+        elif not feed.in_memory:
+            # Until a fast path is known to fill the cores, leave workers their share.
+            enrol(max(0, math.ceil(outlook.unfinished / self._cores) - 1))
         while waiting:
             kind, self._latest = waiting.popitem()
             yield from fit(self._latest, feed, recruit)
