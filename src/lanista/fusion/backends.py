@@ -19,7 +19,7 @@ from lanista.training.task import Task
 
 Fuse = bool | Literal["always", "batched"]
 
-# Below this, a step on one core takes less time than recording a candidate for the GPU would cost.
+# Dense networks this small finish sooner on compiled kernels than on a GPU.
 _TINY_WEIGHTS = 2**15
 _HEAVY_LAYERS = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding)
 _troupes: "weakref.WeakKeyDictionary[KernelThreads, Any]" = weakref.WeakKeyDictionary()

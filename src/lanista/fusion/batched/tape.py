@@ -36,7 +36,7 @@ class Tape:
         self.is_random = False
         self._check(capture, (learner.step_key if self.training else learner.evaluation_key)(), parameters)
         self._start_optimizer()
-        self.is_sociable = not (self.is_random or self.autocasts) and self._writes_plainly()
+        self.is_sociable = not (self.is_random or self.autocasts or self._prefers_a_stream()) and self._writes_plainly()
         """Whether it may share a pack."""
         self.may_replay = self.placement.device.type == "cuda"
         self.setback: str | None = None
@@ -101,6 +101,11 @@ class Tape:
                     if "betas" in group:
                         device = weight.device if group["fused"] or group["capturable"] else "cpu"
                         state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+
+    def _prefers_a_stream(self) -> bool:
+        """On a GPU, grouped convolutions take twice as long as the same ones side by side. Frozen ones merge well."""
+        weights = [node.operands[1] for node in self.graph.nodes if node.name.startswith("conv")]
+        return self.placement.device.type == "cuda" and 2 * sum(w.requires_grad for w in weights) > len(weights)
 
     def _writes_plainly(self) -> bool:
         """A write reaches a stacked buffer only from the one call that the stack was laid out for."""
