@@ -63,12 +63,14 @@ def measure(side, name, candidates, options, environment=None):
     )
     with child.stdin:
         json.dump(candidates, child.stdin)
-    peak = 0
+    peak, start = 0, time.monotonic()
     while child.poll() is None:
         with contextlib.suppress(psutil.Error):
             # Proportional set sizes, so that a page shared by several processes counts once.
             peak = max(peak, sum(process.memory_full_info().pss for process in (child, *child.children(True))))
-        time.sleep(0.25)
+        # Reading them takes processor time from the side, so the readings thin out.
+        with contextlib.suppress(psutil.TimeoutExpired):
+            child.wait(0.5 if time.monotonic() - start < 5 else 3)
     if child.returncode:
         sys.exit(f"{side} failed")
     result = json.load(child.stdout) | {"megabytes": peak / 1e6}

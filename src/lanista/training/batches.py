@@ -136,6 +136,8 @@ class TableChunk:
     def __init__(self, table: Table, rows: Tensor) -> None:
         self.table, self.rows = table, rows
         self.steps, self.batch_size = rows.shape
+        self.derived: dict[str, TableChunk] = {}
+        """The same rows of other tables, kept here so that a cohort can tell that it reads one chunk."""
 
     @property
     def labels(self) -> list[int]:

@@ -1,8 +1,25 @@
 """Kernels that move numbers into, out of and across the lanes, and between rows."""
 
-from lanista.fusion.compiled.kernel import Kernel
+from lanista.fusion.compiled.kernel import Kernel, inline
 from lanista.fusion.compiled.spans import Doubles, Floats, Longs, Vectors, load, new_block, store, transpose
 from lanista.fusion.compiled.vectors import LANES, first_lanes, lane_sum, splat, where
+
+
+@inline
+def write_transposed(block: Vectors, y: Vectors, start: int, count: int) -> None:
+    """From a vector for each sample, set up to `count` rows of `y`."""
+    transpose(block)
+    for offset in range(LANES):
+        if offset < count:
+            y[start + offset] = block[offset]
+
+
+@inline
+def read_transposed(block: Vectors, x: Vectors, start: int, count: int) -> None:
+    """From up to `count` rows of `x`, make a vector for each sample."""
+    for offset in range(LANES):
+        block[offset] = x[start + min(offset, count - 1)]
+    transpose(block)
 
 
 @Kernel
@@ -15,10 +32,7 @@ def gather(table: Floats, picks: Longs, step: Longs, y: Vectors, samples: int, r
             for lane in range(LANES):
                 line = picks[first + min(group * LANES + lane, samples - 1)] * rows
                 block[lane] = load(table, line + row, line + rows)
-            transpose(block)
-            for offset in range(LANES):
-                if row + offset < rows:
-                    y[group * rows + row + offset] = block[offset]
+            write_transposed(block, y, group * rows + row, rows - row)
 
 
 @Kernel
@@ -33,9 +47,7 @@ def to_lines(x: Vectors, y: Floats, step: Longs, samples: int, width: int, strid
         for run in range(first, last):
             start = sample // LANES * rows + run * width
             for column in range(0, width, LANES):
-                for offset in range(LANES):
-                    block[offset] = x[start + min(column + offset, width - 1)]
-                transpose(block)
+                read_transposed(block, x, start + column, width - column)
                 for lane in range(LANES):
                     if sample + lane < samples:
                         line = (earlier + (run - first) * samples + sample + lane) * stride

@@ -41,7 +41,7 @@ class FeatureCache:
             elif size <= _PIECE_BYTES:
                 table.derived[key] = _joined(self._look_up(table, key, columns, example_bytes, compute), table)
         if key in table.derived:
-            yield TableChunk(table.derived[key], chunk.rows)
+            yield chunk.derived.setdefault(key, TableChunk(table.derived[key], chunk.rows))
             return
         for rows in chunk.rows.split(max(1, _PIECE_BYTES // (example_bytes * chunk.batch_size))):
             piece = Table([column[rows.flatten()] for column in table.columns], table.structure)

@@ -5,8 +5,9 @@ from typing import Any
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import Buffer
 from lanista.fusion.compiled.kernel import Kernel, inline
+from lanista.fusion.compiled.lanes import read_transposed, write_transposed
 from lanista.fusion.compiled.lowering import Lowering, lowers
-from lanista.fusion.compiled.spans import Floats, Vectors, load, new_block, store, transpose
+from lanista.fusion.compiled.spans import Floats, Vectors, load, new_block, store
 from lanista.fusion.compiled.vectors import LANES
 from lanista.graph.graph import Value
 
@@ -51,10 +52,7 @@ def _look_up(indices: Floats, table: Floats, y: Vectors, samples: int, rows: int
             for lane in range(LANES):
                 line = _entry(indices, panel, min(lane, last_lane), entries) * width
                 block[lane] = load(table, line + column, line + width)
-            transpose(block)
-            for offset in range(LANES):
-                if column + offset < width:
-                    y[panel * width + column + offset] = block[offset]
+            write_transposed(block, y, panel * width + column, width - column)
 
 
 @Kernel
@@ -64,9 +62,7 @@ def _scatter(indices: Floats, dy: Vectors, table: Floats, samples: int, rows: in
         table[index] = 0.0
     for panel in range(len(dy) // width):
         for column in range(0, width, LANES):
-            for offset in range(LANES):
-                block[offset] = dy[panel * width + min(column + offset, width - 1)]
-            transpose(block)
+            read_transposed(block, dy, panel * width + column, width - column)
             for lane in range(min(LANES, samples - panel // rows * LANES)):
                 entry = _entry(indices, panel, lane, entries)
                 if entry != padding:
