@@ -251,8 +251,8 @@ def _rate(held):
 @pytest.mark.parametrize(
     "reason, forward",
     [
-        ("shapes that depend", lambda h, x: h[:, : (x[0] > 0).sum() + 1].mean(1, keepdim=True) + h),
-        ("shapes that depend", lambda h, x: h * torch.arange((x[0] > 0).sum() + 1).sum()),
+        ("depends on the data", lambda h, x: h[:, : (x[0] > 0).sum() + 1].mean(1, keepdim=True) + h),
+        ("depends on the data", lambda h, x: h * torch.arange((x[0] > 0).sum() + 1).sum()),
         ("too large", lambda h, x: h * ((x.abs() * 9).long() * 1_000_003 % 7)),
         ("full_like", lambda h, x: h * torch.full_like(h, x.mean())),
     ],

@@ -76,7 +76,7 @@ def encoded(monkeypatch):
     return counts
 
 
-def search_both_ways(space, train=DATA, optimizer=torch.optim.SGD, **settings):
+def search_both_ways(space, train=DATA, optimizer=torch.optim.SGD, fast="always", **settings):
     task = lanista.Task(
         train=train,
         valid=(X[:40], DATA[1][:40]),
@@ -88,7 +88,7 @@ def search_both_ways(space, train=DATA, optimizer=torch.optim.SGD, **settings):
     )
     fused, plain = (
         lanista.search(space, task, minimize="loss", strategy=Grid(), fuse=fuse, keep="all", workers=1)
-        for fuse in ("always", False)
+        for fuse in (fast, False)
     )
     for ours, theirs in zip(fused.trials, plain.trials, strict=True):
         assert ours.metrics == pytest.approx(theirs.metrics, rel=2e-4)
@@ -108,6 +108,14 @@ def test_each_example_is_encoded_once(own_copy, optimizer, encoded):
     assert (optimizer is torch.optim.SGD) == all(trial.unfused_reason is None for trial in study.trials)
     assert len(list(study.path.glob("frozen-*"))) == 1
     assert all(file.stat().st_size < 30_000 for file in study.path.glob("weights-*"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_batched_back_end_reads_cached_features(device, encoded):
+    encoder = Encoder()
+    study = search_both_ways(lambda choose: Classifier(encoder, choose("width", range(4, 12))), fast="batched")
+    assert encoded == [90, 40]
+    assert {(trial.shared, trial.unfused_reason) for trial in study.trials} == {("encoder", None)}
 
 
 def test_encoders_or_inputs_that_differ_are_kept_apart(encoded):

@@ -51,11 +51,18 @@ class Backends:
         if self.fuse and device.type == "cpu":
             measure = self.fuse != "always" and not self.deterministic
             return _compiled_learner()(*arguments, threads=threads, measure=measure)
-        from lanista.fusion.batched.bounds import ConfinedLearner
-
-        learner = (Learner if device.type == "cpu" else ConfinedLearner)(*arguments)
+        learner = plain_learner(*arguments)
         learner.reasons["all"] = f"{device.type} has no fast path" if self.fuse else "fuse=False"
         return learner
+
+
+def plain_learner(model: nn.Module, task: Task, choose: Choose, seed: int, device: torch.device) -> Learner:
+    """The reference trainer. On a GPU it guards indices, because a bad one there would end the process."""
+    if device.type == "cpu":
+        return Learner(model, task, choose, seed, device)
+    from lanista.fusion.batched.bounds import ConfinedLearner
+
+    return ConfinedLearner(model, task, choose, seed, device)
 
 
 def wants_company(learner: Learner) -> bool:

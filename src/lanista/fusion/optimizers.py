@@ -1,9 +1,13 @@
 """Reading the user's optimizer, for back ends that take its steps for it."""
 
+from collections.abc import Container
 from typing import Any
 
+import torch
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from lanista.errors import Unsupported
 
 GROUP_WIDTH = 5
 _FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differentiable")
@@ -20,6 +24,27 @@ def is_hooked(optimizer: Any) -> bool:
     hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
     wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
     return wrapped or any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+
+
+def moments_of(group: dict[str, Any]) -> list[str]:
+    """What SGD or Adam keeps for each weight of a parameter group."""
+    if "betas" in group:
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]]
+    return ["momentum_buffer"] if group.get("momentum") else []
+
+
+def start_state(optimizer: Any, trained: Container[torch.Tensor]) -> None:
+    """Give the `trained` weights the state from which a step does what PyTorch's first would."""
+    for group in optimizer.param_groups:
+        for weight in filter(trained.__contains__, group["params"] if moments_of(group) else ()):
+            if state := optimizer.state[weight]:
+                continue
+            if group.get("dampening"):
+                raise Unsupported("the first step with dampening is not like the others")
+            state |= {name: torch.zeros_like(weight) for name in moments_of(group)}
+            if "betas" in group:
+                device = weight.device if group["fused"] or group["capturable"] else "cpu"
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
 
 
 def structure(optimizer: Any) -> list[Any]:

@@ -1,12 +1,12 @@
 """From a strategy's proposals to trials: learning which decisions each one asks, and dropping repeats."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 
 from lanista.errors import Invalid, UsageError
 from lanista.exploration.explored import Explored
 from lanista.exploration.strategy import Progress, Proposal, Strategy
+from lanista.fusion.backends import plain_learner
 from lanista.space.build import build, rehearse
 from lanista.space.choose import Choose, FixedAnswers
 from lanista.space.decisions import Answer, Decision, choices_of
@@ -100,13 +100,12 @@ class Proposer:
         if self._feed is None:
             return
         task = self._feed.task
-        learner = functools.partial(Learner, task=task, choose=choose, seed=problem.seed)
         if sample is None:
-            learner(model, device=None)
+            Learner(model, task, choose, problem.seed, None)
             return
         del model
         own_copy = build(problem.space, choices_of(choose.trace), problem.seed, rehearsed=True)
-        learner(own_copy, device=problem.backends.device).rehearse(sample)
+        plain_learner(own_copy, task, choose, problem.seed, problem.backends.device).rehearse(sample)
 
 
 class _Remembered:

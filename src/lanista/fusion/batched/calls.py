@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lanista.errors import Unsupported
 from lanista.fusion.batched.bounds import ALONG_A_DIMENSION, confined_call
 from lanista.graph.graph import Graph, Node, Value, leaves, substitute
+from lanista.graph.shapes import check_fixed_shapes
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _UNPREDICTABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -43,14 +44,7 @@ def _is_repeatable(name: str) -> bool:
 
 def check_arguments(node: Node) -> None:
     """Refuse the uses of a repeatable call that are not."""
-    values = node.operands
-    if (
-        (node.name in ("getitem", "setitem") and any(part.dtype == torch.bool for part in leaves(node.args[1], Value)))
-        or (node.name == "where" and len(node.args) + len(node.kwargs) == 1)
-        or (node.name == "repeat_interleave" and len(values) > 1)
-        or (node.name == "one_hot" and node.kwargs.get("num_classes", (*node.args, -1)[1]) < 0)
-    ):
-        raise Unsupported(f"the shape of a tensor depends on the data ({node.name})")
+    check_fixed_shapes(node)
     if node.name == "embedding" and (node.kwargs.get("sparse", True) or node.kwargs["max_norm"] is not None):
         raise Unsupported("it has an embedding that is sparse or renormalised")
     # cuDNN keeps a generator of its own for the dropout between layers.

@@ -3,16 +3,14 @@
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD
 from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
-from lanista.fusion import checking
+from lanista.fusion import checking, optimizers
 from lanista.fusion.batched import calls, replay
 from lanista.fusion.batched.program import Program
 from lanista.fusion.tracing import Capture
@@ -31,11 +29,11 @@ class Tape:
         self.trained = [weight for weight in parameters if self.training and weight.grad is not None]
         self.written = calls.written_by(self.graph)
         self._refuse_the_unsafe(capture)
+        optimizers.start_state(self.optimizer, set(self.trained))
         self.expected: list[list[Tensor]] | None = None
         """Until the captured step is taken: PyTorch's outputs, gradients and buffers, to check a pack by."""
         self.is_random = False
         self._check(capture, (learner.step_key if self.training else learner.evaluation_key)(), parameters)
-        self._start_optimizer()
         self.is_sociable = not (self.is_random or self.autocasts or self._prefers_a_stream()) and self._writes_plainly()
         """Whether it may share a pack."""
         self.may_replay = self.placement.device.type == "cuda"
@@ -52,10 +50,6 @@ class Tape:
             raise Unsupported("it changes a tensor that is not one of the model's buffers")
         if any(weight.dtype != self.placement.dtype for weight in self.trained):
             raise Unsupported("its weights are not all float32 or all float64")
-        for group in self.optimizer.param_groups if type(self.optimizer) is SGD else ():
-            unmoved = [weight for weight in group["params"] if not self.optimizer.state.get(weight)]
-            if group["momentum"] and group["dampening"] and set(unmoved) & set(self.trained):
-                raise Unsupported("the first step with dampening is not like the others")
         for node in self.graph.nodes:
             calls.check_arguments(node)
             if not self.autocasts and any(value.dtype in (torch.float16, torch.bfloat16) for value in node.outputs):
@@ -92,16 +86,6 @@ class Tape:
         limit = self.clip_value
         return gradients if limit is None else [gradient.clamp(-limit, limit) for gradient in gradients]
 
-    def _start_optimizer(self) -> None:
-        """Give it the state that its first step would."""
-        for group in self.optimizer.param_groups:
-            for weight in filter(set(self.trained).__contains__, group["params"] if moments_of(group) else ()):
-                if not (state := self.optimizer.state[weight]):
-                    state |= {name: torch.zeros_like(weight) for name in moments_of(group)}
-                    if "betas" in group:
-                        device = weight.device if group["fused"] or group["capturable"] else "cpu"
-                        state["step"] = torch.zeros((), dtype=torch.float32, device=device)
-
     def _prefers_a_stream(self) -> bool:
         """On a GPU, grouped convolutions take twice as long as the same ones side by side. Frozen ones merge well."""
         weights = [node.operands[1] for node in self.graph.nodes if node.name.startswith("conv")]
@@ -120,13 +104,6 @@ class Tape:
         precision = torch.autocast(self.placement.device.type, torch.bfloat16, self.autocasts, cache_enabled=False)
         with torch.set_grad_enabled(self.training), precision:
             yield
-
-
-def moments_of(group: dict[str, Any]) -> list[str]:
-    """What SGD or Adam keeps for each weight of a parameter group."""
-    if "betas" in group:
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]]
-    return ["momentum_buffer"] if group.get("momentum") else []
 
 
 def dropout_keys(program: Program, step_keys: Sequence[np.ndarray], device: torch.device) -> Tensor:

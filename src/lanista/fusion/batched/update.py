@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.optim import SGD
 
 from lanista.fusion.batched.shelf import BLOCK, Shelf
-from lanista.fusion.batched.tape import Tape, moments_of
-from lanista.fusion.optimizers import GROUP_WIDTH
+from lanista.fusion.batched.tape import Tape
+from lanista.fusion.optimizers import GROUP_WIDTH, moments_of
 from lanista.fusion.tracing import Steps
 
 _FLAGS = ("maximize", "nesterov", "decoupled_weight_decay", "amsgrad")

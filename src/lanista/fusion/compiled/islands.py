@@ -16,6 +16,7 @@ from lanista.fusion.compiled.buffers import FLAT, Buffer, as_floats, in_order
 from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import Slot
 from lanista.graph.graph import Node, Value, leaves, substitute
+from lanista.graph.shapes import check_fixed_shapes
 
 # Calls whose shapes depend on their data, that reach around autograd, or that depend on memory layout.
 _NEVER = frozenset(
@@ -37,25 +38,6 @@ _KEEP_INTEGERS_SMALL = frozenset(
     """argmax argmin argsort sort topk kthvalue max min median mode gather scatter getitem setitem index_select flip
     roll transpose permute cat stack one_hot bucketize searchsorted remainder mod fmod floordiv floor_divide clamp
     where masked_fill to long int""".split()
-)
-
-
-def _has_fixed_shapes(node: Node) -> bool:
-    # A computed whole number, like that in x[:, :lengths.max()], may be a size.
-    if any(not (value.shape or value.constant or value.dtype.is_floating_point) for value in node.operands):
-        return False
-    if node.name in ("arange", "linspace"):
-        return False
-    computed = [value for value in node.operands[1:] if not value.constant]
-    if node.name in ("getitem", "index"):
-        return all(value.dtype not in (torch.bool, torch.uint8) for value in computed)
-    if node.name == "one_hot":
-        return (*node.args[1:], *node.kwargs.values(), -1)[0] >= 0
-    return not (node.name == "where" and len(node.args) == 1) and not (computed and node.name in _SIZED_BY_OPERANDS)
-
-
-_SIZED_BY_OPERANDS = frozenset(
-    ["repeat_interleave", "tensor_split", "split", "narrow", "view", "reshape", "expand", "repeat", "topk", "pad"]
 )
 
 
@@ -113,8 +95,7 @@ class _Island:
 def island(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer]:
     """The rule for any call."""
     node = program.node
-    if not _has_fixed_shapes(node):
-        raise Unsupported(f"{node.name} gives shapes that depend on the data")
+    check_fixed_shapes(node)
     gives_integers = any(value.dtype in (torch.int64, torch.int32) for value in node.outputs)
     counts = node.name in ("cumsum", "sum") or "pool" in node.name
     if gives_integers and not counts and node.name not in _KEEP_INTEGERS_SMALL:

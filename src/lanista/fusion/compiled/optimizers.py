@@ -19,7 +19,7 @@ from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import STEP, Port, Program, Slot
 from lanista.fusion.compiled.spans import Doubles, Floats, Longs, load, store
 from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat, sqrt
-from lanista.fusion.optimizers import GROUP_WIDTH, obstacle, settings, structure
+from lanista.fusion.optimizers import GROUP_WIDTH, obstacle, settings, start_state, structure
 
 SETTINGS = Port("settings")
 """For each step of a run, or once for all of them: the numbers of each parameter group."""
@@ -42,6 +42,7 @@ def lower_clipping(
 
 
 def lower_update(program: Lowering, optimizer: Any, gradients: Mapping[Tensor, Slot | Port]) -> None:
+    start_state(optimizer, gradients)
     width = GROUP_WIDTH * len(optimizer.param_groups)
     for number, group in enumerate(optimizer.param_groups):
         for weight in filter(gradients.__contains__, group["params"]):
@@ -56,16 +57,8 @@ def lower_update(program: Lowering, optimizer: Any, gradients: Mapping[Tensor, S
                 group["maximize"],
             )
             if type(optimizer) is SGD:
-                if group["momentum"] and state.get("momentum_buffer") is None:
-                    if group["dampening"]:
-                        raise Unsupported("the first step with dampening is not like the others")
-                    state["momentum_buffer"] = torch.zeros_like(weight)
                 program.emit(_sgd, *common, _checked(state.get("momentum_buffer")), group["nesterov"])
                 continue
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32)
-                for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]:
-                    state[name] = torch.zeros_like(weight)
             moments = (_checked(state.get(name)) for name in ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
             program.emit(_adam, *common, *moments, group["decoupled_weight_decay"])
 
