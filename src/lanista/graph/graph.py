@@ -31,10 +31,10 @@ class Node:
     outputs: list[Value]
     updates: bool = False
     """Whether the call writes to a weight or buffer. It then has no outputs."""
+    operands: list[Value] = field(init=False)
 
-    @property
-    def operands(self) -> list[Value]:
-        return leaves((self.args, self.kwargs), Value)
+    def __post_init__(self) -> None:
+        self.operands = leaves((self.args, self.kwargs), Value)
 
     @property
     def is_normalising_by_batch(self) -> bool:

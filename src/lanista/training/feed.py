@@ -20,7 +20,7 @@ from lanista.training.task import Task
 # A chunk ends at whichever of these comes first.
 CHUNK_STEPS = 1024
 CHUNK_BYTES = 32 * 2**20
-_ORDER_CACHE_ROWS = 2**22
+_CACHED_ROWS = 2**22
 _SHUFFLING, _LOADING = 1, 2
 
 
@@ -30,23 +30,24 @@ class Reader:
     def __init__(self, data: Any, name: str, seed: int, shuffle: bool, drop_last: bool = False) -> None:
         self.source = as_source(data, name)
         self._name, self._seed, self._shuffle, self._drop_last = name, seed, shuffle, drop_last
-        self._orders: dict[int, Tensor] = {}
-        self._picks: dict[int, list[Tensor]] = {}
+        self._passes: dict[tuple[int, int], list[Chunk]] = {}
         self._lasting: dict[Any, Any] = {}
         self._generators = _generators_of(data)
         self._generator_states = [[generator.get_state() for generator in self._generators]]
 
     def chunks(self, batch_size: int, number: int = 0) -> Iterator[Chunk]:
         """Pass `number` through the data."""
-        if isinstance(self.source, Table):
-            return self._table_chunks(self.source, self._rows(len(self.source), batch_size, number))
-        if isinstance(self.source, Picks):
-            if number not in self._picks:
-                if len(self._picks) * len(self.source.table) >= _ORDER_CACHE_ROWS:
-                    self._picks.popitem()
-                self._picks[number] = _runs(self._batches(batch_size, number))
-            return self._table_chunks(self.source.table, self._picks[number])
-        return _stack(self._batches(batch_size, number), self._lasting)
+        source = self.source
+        if not isinstance(source, Table | Picks):
+            return _stack(self._batches(batch_size, number), self._lasting)
+        table, key = source if isinstance(source, Table) else source.table, (batch_size, number)
+        if key not in self._passes:
+            if len(self._passes) * len(table) >= _CACHED_ROWS:
+                self._passes.popitem()
+            is_table = isinstance(source, Table)
+            runs = self._rows(len(table), *key) if is_table else _runs(self._batches(*key))
+            self._passes[key] = list(self._table_chunks(table, runs))
+        return iter(self._passes[key])
 
     def epochs(self, batch_size: int, first: int, steps: int | None) -> Iterator[Iterator[Chunk]]:
         """Epochs from `first` on: one pass each, or the next `steps` batches of one pass after another."""
@@ -84,12 +85,8 @@ class Reader:
 
     def _rows(self, count: int, batch_size: int, number: int) -> list[Tensor]:
         """The row numbers of a pass: a matrix with a line for each full batch, and one for the short batch."""
-        order = self._orders.get(number)
-        if order is None:
-            generator = torch.Generator().manual_seed(derive(self._seed, _SHUFFLING, number))
-            order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
-            if len(self._orders) * count < _ORDER_CACHE_ROWS:
-                self._orders[number] = order
+        generator = torch.Generator().manual_seed(derive(self._seed, _SHUFFLING, number))
+        order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
         full = count - count % batch_size
         runs = [order[:full].view(-1, batch_size), order[full:].view(1, -1)]
         return [run for run in runs[: 1 if self._drop_last else 2] if run.numel()]

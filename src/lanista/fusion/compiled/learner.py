@@ -15,7 +15,7 @@ from lanista.runtime.threads import KernelThreads
 from lanista.training.batches import TableChunk
 
 # Handing work to a thread costs about this much.
-_HANDOVER_SECONDS = 2e-4
+_HANDOVER_SECONDS = 4e-4
 _NEVER_SLOWER_SECONDS = 3e-4
 # A first, recorded pass can take this many times as long as PyTorch's later ones.
 _RECORDING_OVERHEAD = 8
