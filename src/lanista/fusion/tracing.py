@@ -5,7 +5,6 @@ and gives the same result, that pass is forgotten and the back end takes the ste
 simply a step of the reference trainer. So user code with side effects never runs for nothing.
 """
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Container, Generator, Hashable
@@ -39,8 +38,6 @@ Fused = Generator["Future[Any] | None", None, tuple[Any, list[Tensor]]]
 _ATTEMPTS = 2
 _MOST_SHAPES = 64
 _MOST_CAPTURES_IN_AN_EPOCH = 4
-# A step that takes less is never the slower one, and is too short to time.
-_MEASURABLE_SECONDS = 3e-3
 
 
 @dataclass
@@ -58,8 +55,6 @@ class Capture:
     """What PyTorch gave for the graph's outputs."""
     seconds: float = 0.0
     """What the pass took, cold and under the recorder."""
-    seconds_allowed: float = math.inf
-    """A back end that takes longer for this pass is not worth using."""
 
 
 @dataclass
@@ -117,7 +112,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
     def _train(self, chunk: Chunk, first: int = 0) -> Work:
         while first < chunk.steps:
             if not isinstance(chunk, TableChunk) or not self._is_worth_trying(chunk, training=True):
-                self._note_loose(chunk)
+                self._leave_to_pytorch(chunk)
                 yield from super()._train(chunk, first)
                 return
             with self.timings.of("capture"):
@@ -150,7 +145,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
     def _predict(self, chunk: Chunk, first: int = 0) -> Work:
         while first < chunk.steps:
             if not isinstance(chunk, TableChunk) or not self._is_worth_trying(chunk, training=False):
-                self._note_loose(chunk)
+                self._leave_to_pytorch(chunk)
                 yield from super()._predict(chunk, first)
                 return
             with self.timings.of("capture"):
@@ -171,7 +166,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             targets = fit_targets(self._loss_name, outputs, targets)
         self._add_prediction(loss_sum / count, outputs, targets, count * chunk.batch_size, count)
 
-    def _note_loose(self, chunk: Chunk) -> None:
+    def _leave_to_pytorch(self, chunk: Chunk) -> None:
         self._state_may_differ, self._state_of_pass = True, None
         if not isinstance(chunk, TableChunk):
             self.reasons["loose"] = "its batches hold more than tensors with a row for each example"
@@ -253,8 +248,6 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
     def _adopt(self, capture: Capture, problem: str | None, seconds: float) -> Step | None:
         mode, shape = self._modes[capture.training], self._shape_of(capture.chunk)
         capture.seconds = seconds
-        if self._measure:
-            capture.seconds_allowed = max(seconds, _MEASURABLE_SECONDS)
         try:
             if problem:
                 raise Unsupported(problem)

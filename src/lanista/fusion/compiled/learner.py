@@ -47,16 +47,19 @@ class CompiledLearner(TracingLearner[CompiledStep]):
             checking.check_pass(capture, results, buffers_after, gradients, self._parameters)
             if self._measure and step.seconds > max(capture.seconds / _RECORDING_OVERHEAD, _NEVER_SLOWER_SECONDS):
                 run.without_update(arena)  # the first run also paid for fresh memory
-                # PyTorch takes a few short passes to reach its speed, so a close race is run again.
-                for _ in range(5):
-                    seconds = self._time_pytorch(capture)
-                    if step.seconds > _MARGIN * seconds:
-                        raise Unsupported("PyTorch was faster than the kernels")
-                    if seconds > 0.01 or seconds > 3 * step.seconds:
-                        break
+                self._race_pytorch(step, capture)
         for reason in step.islands:
             self.reasons[reason] = f"{reason}, so that call alone runs in PyTorch"
         return step
+
+    def _race_pytorch(self, step: CompiledStep, capture: Capture) -> None:
+        """PyTorch takes a few short passes to reach its speed, so a close race is run again."""
+        for _ in range(5):
+            seconds = self._time_pytorch(capture)
+            if step.seconds > _MARGIN * seconds:
+                raise Unsupported("PyTorch was faster than the kernels")
+            if seconds > 0.01 or seconds > 3 * step.seconds:
+                return
 
     def _is_worth_trying(self, chunk: TableChunk, training: bool) -> bool:
         if not super()._is_worth_trying(chunk, training):
