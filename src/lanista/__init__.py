@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lanista import graphs, parallel, planning, strategies, zoo
+    from lanista import graphs, parallel, placement, planning, strategies, zoo
     from lanista.errors import Invalid, LanistaError, MutationError, TrialError, UsageError, WorkerError
     from lanista.mutation.editing import ModelGraph
     from lanista.mutation.mutator import Evolving, Mutator
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lanista.mutation.targets import Chain
     from lanista.space.choose import Choose
     from lanista.study.explore import explore
+    from lanista.study.placing import place
     from lanista.study.preflight import preflight
     from lanista.study.search import search
     from lanista.study.single import evaluate, train
@@ -47,6 +48,8 @@ __all__ = [
     "graphs",
     "load",
     "parallel",
+    "place",
+    "placement",
     "plan",
     "planning",
     "preflight",
@@ -81,6 +84,7 @@ _HOMES = {
     "evaluate": "study.single",
     "explore": "study.explore",
     "load": "study.study",
+    "place": "study.placing",
     "plan": "study.splitting",
     "preflight": "study.preflight",
     "profile": "study.splitting",
@@ -90,7 +94,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("graphs", "parallel", "planning", "strategies", "zoo"):
+    if name in ("graphs", "parallel", "placement", "planning", "strategies", "zoo"):
         return import_module(f"lanista.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lanista' has no attribute {name!r}")

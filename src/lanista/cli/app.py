@@ -149,6 +149,40 @@ def plan(
     )
 
 
+@app.command()
+def place(
+    file: Annotated[Path, typer.Argument(help="A workload, or a profile as for `lanista plan`.")],
+    objective: Annotated[
+        str | None, typer.Option(help="throughput (a workload's default), latency, or step (a profile's).")
+    ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="search (the default), exact, chain, list, scotch, mincut, single, hand, rl, hierarchical or graph."
+        ),
+    ] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="How many like accelerators there are.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Of each, such as 16e9, 16GB or 16GiB.")] = None,
+    bandwidth: Annotated[str | None, typer.Option(help="For a profile: between two, such as 10GB/s.")] = None,
+    cluster: Annotated[Path | None, typer.Option(help="For a profile: a TOML file, in place of those three.")] = None,
+    assignment: Annotated[Path | None, typer.Option(help="A placement by hand, as JSON, to be scored.")] = None,
+    network: Annotated[Path | None, typer.Option(help="A trained network, for the method graph.")] = None,
+    time_limit: Annotated[float | None, typer.Option(help="In seconds. By default 6, or 60 to learn.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="How many placements a learned method may try.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Threads that evaluate placements.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For the random choices.")] = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the plan or placement as JSON.")] = None,
+    picture: Annotated[Path | None, typer.Option(help="Draw the graph, coloured by device, as SVG.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Choose a device for each operation of a graph. The exit status is 1 if no placement fits in memory."""
+    from lanista.cli.place import run_place
+
+    budget = {"time_limit": time_limit, "samples": samples, "workers": workers, "seed": seed}
+    how = {"method": method, "assignment": assignment, "network": network}
+    run_place(file, objective, (cluster, devices, memory, bandwidth), out, picture, as_json, **how, **budget)
+
+
 def main() -> None:
     try:
         app()

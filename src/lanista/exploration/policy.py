@@ -1,6 +1,6 @@
 """A recurrent controller that learns by policy gradient (REINFORCE) to answer a series of named questions.
 
-It knows nothing of spaces or trials, so it serves architectures, shared weights and device placement alike. It is
+It knows nothing of spaces or trials, so it serves architectures and shared weights alike. It is
 written in NumPy with its own gradients: steps this small are mostly overhead in PyTorch, and its random state is
 the user's. With `h` the memory and `e` the embedding of the last answer:
 
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Key = tuple[str, str]
 
@@ -23,6 +24,15 @@ class Action(NamedTuple):
     name: str
     options: int
     taken: int
+
+
+def logit_gradients(chances: np.ndarray, taken: ArrayLike, advantage: ArrayLike, entropy: float) -> np.ndarray:
+    """REINFORCE, for any network: the gradient at the logits of `advantage` times the log-probability of `taken`, plus
+    `entropy` times the entropy. The last axis of `chances` holds the options, and any others are a batch.
+    """
+    surprise, weight = -np.log(np.maximum(chances, 1e-300)), np.asarray(advantage)[..., None]
+    gradients = chances * (entropy * (surprise - np.vecdot(chances, surprise)[..., None]) - weight)
+    return gradients + weight * (np.arange(chances.shape[-1]) == np.asarray(taken)[..., None])
 
 
 class Policy:
@@ -112,9 +122,7 @@ class Episode:
             )
             result["embedding", action.name][action.taken] += d_inner
             result["cell", ""] += d_inner[:, None] * memory
-            surprise = -np.log(np.maximum(chances, 1e-300))
-            d_logits = chances * (entropy * (surprise - chances @ surprise) - advantage)
-            d_logits[action.taken] += advantage
+            d_logits = logit_gradients(chances, action.taken, advantage, entropy)
             result["head", action.name][:, :-1] += d_logits[:, None] * memory
             result["head", action.name][:, -1] += d_logits
             d_memory = d_memory * (1 - gate) + d_inner @ self._cell + d_logits @ weights["head", action.name][:, :-1]

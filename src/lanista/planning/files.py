@@ -44,8 +44,8 @@ class Source:
         except UsageError as error:
             raise self.fault(line, error) from None
 
-    def document(self, kind: str) -> Record:
-        """The JSON object in the file, which must be a `kind` in a version that we read."""
+    def parsed(self) -> Any:
+        """The JSON in the file, with a `Record` for each object."""
         breaks = [match.start() for match in re.finditer("\n", self.text)]
 
         def parse_object(place: tuple[str, int], *arguments: Any) -> tuple[Record, int]:
@@ -60,9 +60,13 @@ class Source:
         decoder.parse_object = parse_object
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
         try:
-            content = decoder.decode(self.text)
+            return decoder.decode(self.text)
         except json.JSONDecodeError as error:
             raise self.fault(error.lineno, f"it is not valid JSON ({error.msg}).") from None
+
+    def document(self, kind: str) -> Record:
+        """The JSON object in the file, which must be a `kind` in a version that we read."""
+        content = self.parsed()
         if not isinstance(content, Record) or content.get("format") != f"lanista {kind}":
             raise self.fault(1, f'it is not a {kind}, which is an object with "format": "lanista {kind}".')
         if content.get("version") != VERSION:

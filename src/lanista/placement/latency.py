@@ -1,0 +1,99 @@
+"""The latency model: an accelerator runs all its nodes as one call, and each node on a CPU has a core of its own."""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+
+from lanista.placement import chain, kernels
+from lanista.placement.graph import Graph, runs
+from lanista.placement.timed import Timed
+
+_LONGEST_PATH = 1500
+
+
+class Latency(Timed):
+    objective = "latency"
+    _kernel = staticmethod(kernels.anneal_latency)
+
+    @functools.cached_property
+    def _calls(self) -> Graph:
+        """Of operations, not units. Tied weights make none of them wait."""
+        operations = self.operations
+        return dataclasses.replace(operations.flow, size=operations.graph.size) if self.ties else operations.graph
+
+    def _new_model(self) -> kernels.Calls:
+        graph = self._calls
+        source, reader, _ = graph.edges
+        starts, order = runs(source, len(graph))
+        price, tasks = np.bincount(graph.source, graph.price, len(graph)).astype(float), len(graph) + graph.devices
+        return kernels.Calls(
+            *(self.unit, starts, reader[order], price, graph.time, graph.size, graph.capacity, graph.is_accelerator),
+            task=np.zeros(len(graph) + tasks, np.int64),
+            state=np.zeros((4, tasks), np.int64),
+            clock=np.zeros((2, tasks)),
+            held=np.zeros(graph.devices),
+        )
+
+    def legal(self, where: np.ndarray) -> np.ndarray:
+        """If calls wait for each other: a unit that would close a cycle or overfill one joins another, or a CPU."""
+        where, graph = super().legal(where), self.graph
+        if self.timed(where)[0] < np.inf:
+            return where
+        pays, room, allowed = graph.is_accelerator.tolist(), graph.capacity.tolist(), graph.allowed.tolist()
+        devices, placed, sizes = chain.turns(graph, False), where.tolist(), graph.size.tolist()
+        # Bit masks: of the calls that each call waits for, and of those that a reader of each unit would wait for.
+        waits, calls, latest = [0] * graph.devices, [0] * len(graph), devices[0]
+        for unit, inputs in enumerate(self.flow.inputs):
+            direct = functools.reduce(int.__or__, (calls[source] for source in inputs), 0)
+            barred = functools.reduce(int.__or__, (waits[one] for one in devices if direct >> one & 1), 0)
+            for source in inputs:
+                barred |= 0 if pays[placed[source]] else calls[source]
+            for device in (placed[unit], latest, *devices):
+                if allowed[unit][device] and sizes[unit] <= room[device] and not barred >> device & 1:
+                    placed[unit], room[device] = device, room[device] - sizes[unit]
+                    break
+            device, calls[unit] = placed[unit], direct
+            if pays[device]:
+                latest, calls[unit], news = device, 1 << device, (direct | barred) & ~(1 << device)
+                waits = [mask | news * (one == device or mask >> device & 1) for one, mask in enumerate(waits)]
+        if self.timed(np.array(placed))[0] == np.inf and not all(pays):
+            # Some colour has operations both before and after others. On a CPU they are tasks of their own.
+            sources, readers, _ = graph.edges
+            spanning = np.isin(np.arange(len(graph)), [sources[sources > readers], readers[sources > readers]])
+            return np.where(spanning, devices[-1], placed)
+        return np.array(placed)
+
+    def lower_bound(self) -> float:
+        """A call holds one run of any path, so the best split of a path alone, on the best devices, is a bound."""
+        graph = self._calls
+        order = graph.order()
+        graph, units = graph.contracted(np.argsort(order)), self.unit[order]
+        bound = float(graph.remaining(graph.work).max())
+        pays = graph.is_accelerator
+        if pays.all() or not pays.any():
+            return bound
+        for cost in (graph.work, graph.work / (bound or 1.0) + graph.size / (graph.size.sum() or 1.0)):
+            if len(path := _dearest_path(graph, cost)) <= _LONGEST_PATH:
+                size = np.zeros(len(path))
+                found, first = np.unique(units[path], return_index=True)
+                size[first] = self.graph.size[found]
+                time = np.stack([graph.time[path][:, kind].min(1) for kind in (pays, ~pays)], 1)
+                allowed = np.stack([graph.allowed[path][:, kind].any(1) for kind in (pays, ~pays)], 1)
+                machine = np.array([graph.capacity[pays].max(), np.inf]), np.array([True, False])
+                line = Graph(time, allowed, size, *machine, *[np.zeros(0, int)] * 4).with_nets(
+                    [(step, step + 1) for step in range(len(path) - 1)],
+                    [graph.inputs[reader][source] for source, reader in itertools.pairwise(path)],
+                )
+                turns = [1, 0] * int(pays.sum()) + [1]
+                bound = max(bound, chain.split(line, np.arange(len(path)), turns, np.add, _LONGEST_PATH)[0])
+        return bound
+
+
+def _dearest_path(graph: Graph, cost: np.ndarray) -> list[int]:
+    remaining, (sources, readers, _) = graph.remaining(cost), graph.edges
+    path = [int(remaining.argmax())]
+    while len(later := readers[(sources == path[-1]) & (readers > path[-1])]):
+        path.append(int(later[remaining[later].argmax()]))
+    return path

@@ -1,0 +1,1 @@
+"""Placers that learn by policy gradient. They import PyTorch."""

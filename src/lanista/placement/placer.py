@@ -1,0 +1,240 @@
+"""`place` and `place_workload`: run a method on a problem, under a judge, and say what it found."""
+
+import dataclasses
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from lanista.errors import UsageError, seconds, suggest, whole_number
+from lanista.placement import baselines, default, exact, multilevel
+from lanista.placement.hand import Assignment, by_hand
+from lanista.placement.latency import Latency
+from lanista.placement.placement import Placement
+from lanista.placement.problem import UNFIT, Problem
+from lanista.placement.search import Judge, Search
+from lanista.placement.steps import Step
+from lanista.placement.throughput import Throughput
+from lanista.placement.workload import read_workload
+from lanista.planning.cluster import Cluster
+from lanista.planning.files import PathLike, Source
+from lanista.planning.plan import Plan
+from lanista.planning.profile import Profile
+from lanista.planning.shortfall import NoFit
+from lanista.planning.units import in_bytes, size
+
+_DIRECT: dict[str, Callable[[Search], None]] = {
+    "search": default.default,
+    "single": baselines.single,
+    "scotch": baselines.scotch,
+    "mincut": baselines.mincut,
+    "list": baselines.list_scheduling,
+    "chain": lambda search: baselines.cut_in_runs(search, np.arange(len(search.problem.graph))),
+    "exact": exact.exact,
+}
+LEARNED = ("rl", "hierarchical", "graph")
+METHODS = (*_DIRECT, "hand", *LEARNED)
+_MODELS: dict[str, Callable[[Any], Problem]] = {"throughput": Throughput, "latency": Latency}
+TIME_LIMIT, LEARNING_TIME_LIMIT = 6.0, 60.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """See docs/placement.md."""
+
+    method: str = "search"
+    time_limit: float | None = None
+    seed: int = 0
+    workers: int | None = None
+    samples: int | None = None
+    evaluations: int | None = None
+    assignment: Assignment | None = None
+    network: Any = None
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            hint = suggest(str(self.method), METHODS) or f" Use {', '.join(METHODS)}."
+            raise UsageError(f"There is no method {self.method!r}.{hint}")
+        whole_number("seed", self.seed, 0)
+        for name, check in (
+            ("time_limit", seconds),
+            *((one, whole_number) for one in ("workers", "samples", "evaluations")),
+        ):
+            if getattr(self, name) is not None:
+                check(name, getattr(self, name))
+        if (self.method == "hand") != (self.assignment is not None):
+            raise UsageError("The method hand needs an assignment, and no other method takes one.")
+        if self.network is not None and self.method != "graph":
+            raise UsageError("Only the method graph takes a network.")
+        if self.samples is not None and self.method not in LEARNED:
+            raise UsageError(f"samples is a budget for the methods {', '.join(LEARNED)}. Give a time limit instead.")
+
+
+def _options(given: dict[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    for name in given.keys() - set(known):
+        raise UsageError(f"There is no option {name!r}.{suggest(name, known)}")
+    return Options(**{"method": "search" if given.get("assignment") is None else "hand", **given})
+
+
+def place(
+    profile: Profile, cluster: Cluster, *, judge: str | Callable[[Plan], float] | None = None, **options: Any
+) -> Plan:
+    """The plan with the shortest training step that `method` finds, or `NoFit`. See docs/placement.md.
+
+    `judge` is "step" (the event simulator), "throughput", "latency", or a function that gives a plan's time in ms.
+    Options: method, time_limit, seed, workers, samples, evaluations, assignment, network.
+    """
+    plan = place_profile(profile, cluster, judge=judge, **options).plan
+    assert plan is not None
+    return plan
+
+
+def place_profile(profile: Profile, cluster: Cluster, *, judge: Any = None, **options: Any) -> Placement:
+    """As `place`, with the assignment beside the plan."""
+    began, settings = time.monotonic(), _options(options)
+    if not isinstance(profile, Profile) or not isinstance(cluster, Cluster):
+        raise UsageError(
+            f"Expected a Profile and a Cluster, not {type(profile).__name__} and {type(cluster).__name__}."
+        )
+    if not callable(judge) and judge not in (None, "step", *_MODELS):
+        raise UsageError(f"A profile is judged by step, throughput, latency or a function, not by {judge!r}.")
+    step = Step(profile, cluster)
+    problem = _MODELS[judge](step.with_headroom()) if isinstance(judge, str) and judge != "step" else step
+
+    def measured(where: np.ndarray) -> float:
+        value = judge(step.plan(where))
+        if not isinstance(value, numbers.Real) or not float(value) > 0:
+            raise UsageError(f"A judge must return a time in ms above 0, or math.inf for a failure, not {value!r}.")
+        return float(value)
+
+    search, bound = _solve(problem, settings, began, measured if callable(judge) else None)
+    where = search.best[problem.unit]
+    if step.score(where) >= UNFIT:
+        raise _no_fit(step, where, settings.method)
+    plan, note = step.plan(where), f"Placed by the method {settings.method}"
+    if callable(judge):
+        note += f". It was judged at {search.least:.2f} ms, the best of {len(search.judged)}"
+    elif problem is not step:
+        note += f", for a {judge} of {search.least:.2f} ms"
+    lower = min(plan.period, bound) if problem is step else plan.lower_bound
+    plan = dataclasses.replace(plan, lower_bound=lower, notes=(f"{note}.", *plan.notes))
+    return Placement(problem, search.best, settings.method, bound, time.monotonic() - began, search.history, plan)
+
+
+def place_workload(
+    file: PathLike,
+    objective: str = "throughput",
+    *,
+    accelerators: int | None = None,
+    memory: float | str | None = None,
+    **options: Any,
+) -> Placement:
+    """The same for a workload file. `accelerators` and `memory` replace the file's own."""
+    began, settings = time.monotonic(), _options(options)
+    problem = workload_problem(file, objective, accelerators, memory)
+    search, bound = _solve(problem, settings, began, None)
+    return Placement(problem, search.best, settings.method, bound, time.monotonic() - began, search.history)
+
+
+def workload_problem(file: PathLike, objective: str, accelerators: int | None = None, memory: Any = None) -> Problem:
+    if objective not in _MODELS:
+        raise UsageError(f"The objective of a workload is throughput or latency, not {objective!r}.")
+    room = None if memory is None else size("memory", memory)
+    return _MODELS[objective](read_workload(Source(file), objective, accelerators, room))
+
+
+def problem_of(example: Any) -> Problem:
+    match example:
+        case (Profile() as profile, Cluster() as cluster):
+            return Step(profile, cluster)
+        case (str() | os.PathLike() as file, str() as objective):
+            return workload_problem(file, objective)
+    raise UsageError(f"An example is (profile, cluster) or (workload file, objective), not {example!r}.")
+
+
+def _solve(problem: Problem, options: Options, began: float, judge: Judge | None) -> tuple[Search, float]:
+    """With a slow judge, a method first works on the problem's own, and has half of any time limit for that."""
+    method, is_learned = options.method, options.method in LEARNED
+    limit = LEARNING_TIME_LIMIT if is_learned else TIME_LIMIT
+    limit = limit if options.time_limit is None else options.time_limit / (2 if judge else 1)
+    bound = problem.lower_bound()
+    problem.score(problem.graph.allowed.argmax(1))
+    if is_learned:
+        learners = import_module("lanista.placement.learned.methods")
+        learner = learners.learner_for(method, problem, options.seed, options.network)
+    if method == "search" and isinstance(problem, Throughput):
+        multilevel.warm_up(problem.graph)
+    # The first call on a machine compiles, and must still have time to search.
+    left = max(limit - (time.monotonic() - began), limit / 3)
+    workers = options.workers or (_cores() if method == "search" else 1)
+    is_counted = options.samples is not None and options.time_limit is None
+    search = Search(problem, math.inf if is_counted else left, options.samples or math.inf, options.seed, workers)
+    search.bound = bound if bound < math.inf else 0.0
+    if is_learned:
+        learner.train(search)
+    elif options.assignment is not None:
+        search.submit(by_hand(problem, options.assignment))
+    else:
+        _DIRECT[method](search)
+    if search.least >= UNFIT:
+        raise _no_fit(problem, search.best, method)
+    if judge is None:
+        return search, min(search.bound, search.least)
+    left = math.inf if options.time_limit is None else max(1e-9, began + options.time_limit - time.monotonic())
+    count = options.evaluations or (32 if is_learned else 6)
+    trial = Search(problem, left, count, options.seed, options.workers or 1, judge)
+    trial.scores(_shortlist(search, method))
+    if is_learned:
+        learner.train(trial)
+    if trial.least >= UNFIT:
+        raise NoFit(f"The judge failed each of the {len(trial.judged)} placements that were predicted to fit.")
+    return trial, min(search.bound, search.least)
+
+
+def _shortlist(search: Search, method: str) -> list[np.ndarray]:
+    """The best, then those that are best if transfers cost more than was thought, then the runners-up."""
+    if method not in ("search", "exact"):
+        return [search.best]
+    baselines.single(search)
+    baselines.cut_in_runs(search, np.arange(len(search.best)))
+    graph, fitting = search.problem.graph, [entry for entry in search.finalists if entry[0] < UNFIT]
+    moved = [graph.loads(where).sum() - graph.time[np.arange(len(where)), where].sum() for _, where in fitting]
+    cuts = [np.count_nonzero(where[graph.edges[0]] != where[graph.edges[1]]) for _, where in fitting]
+    times = np.array([score for score, _ in fitting])
+    doubts = (0, times[0] * np.array(cuts), np.array(moved), times[0] * np.array(cuts) / 100, np.array(moved) / 4)
+    picks = [int(np.argmin(times + doubt)) for doubt in doubts]
+    return [fitting[index][1] for index in dict.fromkeys([*picks, *range(len(fitting))])]
+
+
+def _cores() -> int:
+    import psutil
+
+    return min(4, len(process.cpu_affinity()) if hasattr(process := psutil.Process(), "cpu_affinity") else 2)
+
+
+def _no_fit(problem: Problem, nearest: np.ndarray, method: str) -> NoFit:
+    advice = ["the default method"] * (method != "search")
+    if not len(nearest):
+        return NoFit("No placement was found that fits: the integer program has no solution within its time.")
+    memory, capacity = problem.memory(nearest), problem.graph.capacity
+    device = int((memory / capacity).argmax())
+    needed, available = float(memory[device]), float(capacity[device])
+    if needed <= available:
+        return NoFit(
+            f"In the placement by the method {method}, the accelerators' calls wait for each other in a cycle."
+        )
+    advice += ["more devices or more memory"] + ["a smaller batch"] * (problem.objective == "step")
+    error = NoFit(
+        f"No placement was found that fits. The nearest needs {in_bytes(needed)} on "
+        f"{problem.operations.devices[device]}, which has {in_bytes(available)}: it is {in_bytes(needed - available)} "
+        f"short. Try {', or '.join(advice)}."
+    )
+    error.needed, error.available, error.remedies = needed, available, advice
+    return error

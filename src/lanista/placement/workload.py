@@ -1,0 +1,93 @@
+"""The workload files of Tarnawski et al. (NeurIPS 2020), where "FPGA" means any accelerator."""
+
+import dataclasses
+import graphlib
+from typing import Any
+
+import numpy as np
+
+from lanista.errors import UsageError, whole_number
+from lanista.placement.graph import Graph
+from lanista.placement.problem import Operations
+from lanista.planning.files import Record, Source, check_keys
+from lanista.planning.units import amount
+
+_MACHINE = ("maxFPGAs", "maxCPUs", "maxSizePerFPGA")
+
+
+def _flag(record: Record, key: str, default: bool) -> bool:
+    if record.get(key, default) not in (0, 1):
+        raise UsageError(f"{key} must be true, false, 0 or 1, not {record[key]!r}.")
+    return bool(record.get(key, default))
+
+
+def _label(record: Record, key: str) -> str:
+    value = record[key]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise UsageError(f"{key} must be a whole number or a name, not {value!r}.")
+    return str(value)
+
+
+def is_workload(source: Source) -> bool:
+    return source.text.lstrip().startswith("{") and not {*_MACHINE, "edges"}.isdisjoint(source.parsed())
+
+
+def read_workload(source: Source, objective: str, accelerators: int | None, memory: float | None) -> Operations:
+    """`accelerators` and `memory` replace the file's own."""
+    content = source.parsed()
+    if not isinstance(content, Record):
+        raise source.fault(1, "it is not a workload, which is an object with nodes, edges and maxFPGAs.")
+    with source.at(content.line):
+        check_keys(content, content, [*_MACHINE, "nodes", "edges"])
+        count, cpus = (whole_number(key, content[key], 0) for key in _MACHINE[:2])
+        count = count if accelerators is None else whole_number("accelerators", accelerators, 0)
+        memory = amount("maxSizePerFPGA", content["maxSizePerFPGA"]) if memory is None else memory
+        if not count + cpus or not content["nodes"]:
+            raise UsageError("a workload needs a node and a device.")
+    nodes, index = list[tuple[Any, ...]](), dict[str, int]()
+    for record in source.records(content, "nodes"):
+        with source.at(record.line):
+            check_keys(record, record, ["id", "fpgaLatency", "cpuLatency"])
+            if index.setdefault(name := _label(record, "id"), len(nodes)) != len(nodes):
+                raise UsageError(f"two nodes have the id {name}.")
+            colour = f"class {_label(record, 'colorClass')}" if "colorClass" in record else f"node {name}"
+            costs = [amount(key, record.get(key, 0.0)) for key in ("fpgaLatency", "cpuLatency", "size")]
+            flags = _flag(record, "supportedOnFpga", True), _flag(record, "isBackwardNode", False)
+            if not (flags[0] or cpus):
+                raise UsageError(f"node {name} runs only on a CPU, and maxCPUs is 0.")
+            nodes.append((*costs, *flags, colour, str(record.get("name", ""))))
+    fast, slow, size, is_supported, is_backward, colours, kinds = map(np.array, zip(*nodes, strict=True))
+    # No more devices than nodes can be used, and for latency a CPU stands for any number of cores.
+    count, cpus = min(count, len(nodes)), min(cpus, 1 if objective == "latency" else len(nodes))
+    pays = np.arange(count + cpus) < count
+    time, allowed = np.where(pays, fast[:, None], slow[:, None]), is_supported[:, None] | ~pays
+    bare = Graph(time, allowed, size, np.where(pays, max(memory, 1e-9), np.inf), pays, *[np.zeros(0, int)] * 4)
+    nets, prices = _nets(source, content, index, objective == "latency")
+    forward = [[pin for pin in net if pin == net[0] or not is_backward[[pin, net[0]]].any()] for net in nets]
+    devices = [f"acc{one}" for one in range(count)] + [f"cpu{one}" for one in range(cpus)]
+    graphs = bare.with_nets(nets, prices), bare.with_nets(forward, prices)
+    operations = Operations(list(index), kinds.tolist(), devices, *graphs, np.unique(colours, return_inverse=True)[1])
+    return dataclasses.replace(operations, flow=graphs[0]) if objective == "latency" else operations
+
+
+def _nets(
+    source: Source, content: Record, index: dict[str, int], needs_order: bool
+) -> tuple[list[list[int]], list[float]]:
+    nets, prices, inputs = dict[int, list[int]](), dict[int, float](), dict[str, list[str]]()
+    for record in source.records(content, "edges"):
+        with source.at(record.line):
+            check_keys(record, record, ["sourceId", "destId", "cost"])
+            start, end = _label(record, "sourceId"), _label(record, "destId")
+            for name in (start, end):
+                if name not in index:
+                    raise UsageError(f"there is no node {name}.")
+            nets.setdefault(index[start], [index[start]]).append(index[end])
+            prices[index[start]] = amount("cost", record["cost"])
+            inputs.setdefault(end, []).extend([start] * (start != end))
+    try:
+        graphlib.TopologicalSorter(inputs if needs_order else {}).prepare()
+    except graphlib.CycleError as error:
+        raise source.fault(content.line, f"node {error.args[1][0]} is on a cycle, so it has no latency.") from None
+    return list(nets.values()), list(prices.values())
