@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lanista import graphs, parallel, placement, planning, strategies, zoo
-    from lanista.errors import Invalid, LanistaError, MutationError, TrialError, UsageError, WorkerError
+    from lanista.errors import Invalid, LanistaError, MutationError, StorageError, TrialError, UsageError, WorkerError
     from lanista.mutation.editing import ModelGraph
     from lanista.mutation.mutator import Evolving, Mutator
     from lanista.mutation.space import Space
@@ -36,6 +36,7 @@ __all__ = [
     "Mutator",
     "OperatorMutator",
     "Space",
+    "StorageError",
     "Study",
     "Task",
     "Trial",
@@ -75,6 +76,7 @@ _HOMES = {
     "OperatorMutator": "mutation.standard",
     "Space": "mutation.space",
     "Study": "study.study",
+    "StorageError": "errors",
     "Task": "training.task",
     "Trial": "study.trial",
     "TrialError": "errors",

@@ -30,6 +30,10 @@ class WorkerError(LanistaError):
     """Another process of a parallel run failed, ended or did not answer."""
 
 
+class StorageError(LanistaError, OSError):
+    """A run's folder cannot be written to. What was stored before stands, and the same call resumes."""
+
+
 class Unsupported(LanistaError):
     """A fast path cannot do this. The message becomes the trial's reason for running in PyTorch."""
 

@@ -1,6 +1,5 @@
 """Cohort sizes follow measurements and memory, and trials spread over GPUs."""
 
-import math
 import os
 import time
 
@@ -11,8 +10,7 @@ from torch.utils.data import Dataset
 
 import lanista
 from lanista.runtime import devices
-from lanista.study import crew, packing
-from lanista.study.driver import Driver
+from lanista.study import packing, sites
 from lanista.study.problem import Report
 
 
@@ -87,9 +85,8 @@ def test_spare_gpus_are_named_as_the_environment_names_them(visible, expected, m
 
 def test_each_spare_gpu_gets_a_worker_that_sees_it_alone(monkeypatch):
     """The GPUs are make-believe: the trials only say which one they were shown."""
-    monkeypatch.setattr(crew, "spare_gpus", lambda device: ["71", "72"])
-    monkeypatch.setattr(Driver, "run", lambda self, _, total, run=Driver.run: run(self, math.inf, total))
-    monkeypatch.setattr("lanista.study.search.core_count", lambda: 3)
+    monkeypatch.setattr(sites, "spare_gpus", lambda device: ["71", "72"])
+    monkeypatch.setattr(sites, "core_count", lambda: 3)
     seen = set()
 
     def objective(candidate, trial):

@@ -25,6 +25,8 @@ KILLED = """
     def doom(outputs, targets):
         global epochs
         epochs += 1
+        with open(f"{path}.epochs", "a") as log:  # a resumed trial trains in a worker
+            log.write(".")
         if os.path.exists("doomed") and epochs == 10:
             time.sleep(1.1)  # so that a checkpoint is due
         if os.path.exists("doomed") and epochs == 11:
@@ -44,7 +46,6 @@ KILLED = """
             task, minimize="loss", trials=6, keep="all", workers=1, deterministic=True,
             fuse=json.loads(sys.argv[1]), path=path,
         )
-        print(epochs)
 """
 
 
@@ -56,7 +57,9 @@ def test_a_killed_search_resumes_to_the_result_of_an_uninterrupted_one(python, f
     assert before.stop_reason is None
     assert any(trial.state == "running" and trial.history for trial in before.trials)
     Path("doomed").unlink()
-    epochs_on_resuming = int(toys.output_of(python(KILLED, json.dumps(fuse), "killed", "whole")).split()[0])
+    Path("killed.epochs").unlink()
+    toys.output_of(python(KILLED, json.dumps(fuse), "killed", "whole"))
+    epochs_on_resuming = len(Path("killed.epochs").read_text())
     resumed = lanista.load("killed")
     assert epochs_on_resuming == 24 - sum(len(trial.history) for trial in before.trials)
     assert resumed.summary == "6 complete"

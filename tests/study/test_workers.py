@@ -72,11 +72,10 @@ def test_notebook_code_in_three_processes_gives_twelve_distinct_repeatable_trial
     assert {file.suffix for file in shared.path.iterdir()} <= {".sqlite", ".safetensors", ".lock"}
 
 
-def test_a_worker_that_crashes_fails_only_its_trial():
+def test_the_trial_of_a_worker_that_crashes_once_goes_on_elsewhere():
     task = toys.task(optimizer=toys.tuned_sgd, metrics=[meeting(lambda: os._exit(7))], epochs=20)
     study = toys.search(problem=task, workers=2)
-    assert study.summary == "11 complete, 1 failed"
-    assert "died with exit code 7" in next(trial.error for trial in study.trials if trial.error)
+    assert study.summary == "12 complete" and Path("a worker came").exists()
 
 
 def test_a_loader_that_raises_in_a_worker_ends_the_search_with_its_own_error():

@@ -10,6 +10,7 @@ from torch import nn
 
 from lanista.errors import UsageError
 from lanista.runtime.devices import ANY_GPU, CPU, resolve_device
+from lanista.runtime.ray_cluster import Backend
 from lanista.runtime.startup import importing
 from lanista.runtime.threads import KernelThreads
 from lanista.space.choose import Choose
@@ -33,6 +34,8 @@ class Backends:
     fuse: Fuse
     deterministic: bool
     device: torch.device
+    cluster: Backend = "local"
+    """Where any further ranks are started."""
 
     def __post_init__(self) -> None:
         if self.fuse not in (True, False, "always", "batched"):

@@ -63,8 +63,9 @@ def on_workers(
     timeout: float = TIMEOUT,
 ) -> Learner:
     uses_gpus = backends.device.type == "cuda"
-    workers = workers or (torch.cuda.device_count() if uses_gpus and not is_one_of_several_ranks() else None)
-    if uses_gpus and not is_one_of_several_ranks() and (workers or 1) > torch.cuda.device_count():
+    uses_own_gpus = uses_gpus and backends.cluster == "local" and not is_one_of_several_ranks()
+    workers = workers or (torch.cuda.device_count() if uses_own_gpus else None)
+    if uses_own_gpus and (workers or 1) > torch.cuda.device_count():
         raise UsageError(
             f"{workers} workers need a GPU each, and there are {torch.cuda.device_count()}. Or pass device='cpu'."
         )
@@ -72,8 +73,10 @@ def on_workers(
         functools.partial(_on_own_device, work, backends),
         workers,
         lambda name: not is_library_module(name),
-        needs_network=needs_network or uses_gpus,
+        needs_network=needs_network,
         timeout=timeout,
+        backend=backends.cluster,
+        uses_gpus=uses_gpus,
     )
 
 

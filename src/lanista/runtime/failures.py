@@ -5,6 +5,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from lanista.errors import LanistaError, UsageError
 
 
@@ -22,6 +24,12 @@ class Failure:
     @property
     def is_fatal(self) -> bool:
         return isinstance(self.error, UsageError)
+
+    @property
+    def is_lack_of_memory(self) -> bool:
+        # PyTorch has a class for it only on GPUs.
+        is_refusal = isinstance(self.error, RuntimeError) and "DefaultCPUAllocator" in str(self.error)
+        return is_refusal or isinstance(self.error, MemoryError | torch.OutOfMemoryError)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """From a worker, an error travels as itself only if its class is sure to exist on arrival."""

@@ -17,6 +17,7 @@ from lanista.space.decisions import Answer, Categorical, Continuous, Decision, I
 
 Option = TypeVar("Option")
 MOST_OPTIONS = 100_000
+MOST_DECISIONS = 10_000
 
 
 class Mixer(Protocol):
@@ -102,6 +103,11 @@ class Choose:
         if not isinstance(decision.name, str):
             raise UsageError(f"A choice's name comes first and must be a string, not {decision.name!r}.")
         if decision.name not in self._asked:
+            if len(self._asked) >= MOST_DECISIONS:
+                raise UsageError(
+                    f"A candidate asks for more than {MOST_DECISIONS:,} decisions, such as {decision.name!r}. Is "
+                    "there a loop that never ends?"
+                )
             self._asked[decision.name] = decision, decision.accept(self._answer(decision))
         earlier, value = self._asked[decision.name]
         check_same(earlier, decision)

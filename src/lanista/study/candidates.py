@@ -25,7 +25,7 @@ def starting(problem: Problem, ticket: Ticket, sample: Chunk | None = None) -> A
         return build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)
     parent_choices, file = ticket.parent
     parent = build(problem.space, parent_choices, problem.seed)
-    load_weights(parent, file)
+    load_weights(parent, file, ticket.read)
     child = build(problem.space, ticket.choices, problem.seed, ticket.rehearsed)
 
     def forward_of(model: nn.Module) -> Callable[[], Any]:
@@ -59,8 +59,8 @@ def tried_on(space: Any, task: Any, sample: Chunk, choose: Choose) -> Builder:
     return functools.partial(space, run=lambda model: pass_over(few, model, task, choose)())
 
 
-def load_weights(model: nn.Module, file: Path) -> None:
-    saving.load_model_state(model.cpu(), saving.unpack(file.read_bytes(), file.parent))
+def load_weights(model: nn.Module, file: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> None:
+    saving.load_model_state(model.cpu(), saving.unpack(read(file), file.parent, read))
 
 
 def borrow(model: nn.Module, original: nn.Module, names: dict[str, str]) -> None:

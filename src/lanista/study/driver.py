@@ -8,10 +8,13 @@ from typing import Any
 from lanista.runtime.threads import KernelThreads
 from lanista.study import briefing
 from lanista.study.crew import Crew
+from lanista.study.custody import Custody, Hand
 from lanista.study.ledger import Ledger
 from lanista.study.problem import Problem, Ticket
 from lanista.study.proposer import Proposer
 from lanista.study.runner import Runner
+from lanista.study.scout import Scout
+from lanista.study.sites import Parcel, Site
 from lanista.study.study import Study
 from lanista.study.trial import Trial
 from lanista.training.feed import Feed
@@ -20,6 +23,8 @@ Callback = Callable[[Study, Trial], Any]
 MOST_FAILURES_BEFORE_A_SUCCESS = 500
 # An objective function this quick gains more from up-to-date proposals than from worker processes.
 _QUICK_SECONDS = 0.05
+# After the timeout and its grace, an epoch that has not ended in this long is given up.
+_SECONDS_FOR_AN_EPOCH = 10.0
 
 
 class Driver:
@@ -30,17 +35,22 @@ class Driver:
         ledger: Ledger,
         proposer: Proposer,
         callbacks: Sequence[Callback],
-        cores: int,
+        site: Site,
+        time_limit: float | None,
     ) -> None:
         self._problem, self._feed, self._ledger, self._proposer = problem, feed, ledger, proposer
-        self._callbacks, self._cores = callbacks, cores
-        self.report, self.outlook = ledger.report, ledger.outlook
+        self._callbacks, self._site = callbacks, site
+        self._cores = 1 if site.is_remote else site.cores
+        self._custody, self._parcel = Custody(ledger, time_limit), Parcel(problem, ledger.study.path)
+        self._hand = Hand(self._custody, is_driver=True)
+        self.report, self.outlook = self._hand.report, ledger.outlook
 
-    def run(self, patience: float, total: int | None) -> None:
-        """`patience` is how long Python may be the bottleneck before workers are started."""
-        ledger, study, self._patience = self._ledger, self._ledger.study, patience
+    def run(self, total: int | None) -> None:
+        ledger, study = self._ledger, self._ledger.study
         with contextlib.ExitStack() as stack:
             stack.callback(ledger.pause_all)
+            stack.callback(self._parcel.close)
+            self._proposer.scout = stack.enter_context(contextlib.closing(Scout(self._parcel, self._custody)))
             if self._feed is not None:
                 stack.enter_context(self._feed.reading())
             self._work(total)
@@ -61,42 +71,56 @@ class Driver:
         ledger = self._ledger
         with KernelThreads(self._cores) as threads:
             self._runner = runner = Runner(self._problem, self._feed, self, threads, self._cores)
-            with Crew(self._problem, ledger, runner, self._cores, self._patience, total or math.inf) as self._crew:
-                while ledger.fatal is None:
+            with Crew(self._site, self._parcel, self._custody, runner, total or math.inf) as self._crew:
+                while ledger.fatal is None and not self._is_out_of_time():
                     self._announce()
                     self._fill_queue(self._reserve())
                     self._crew.pack_if_wanted()
                     if not runner.advance(max(1, self._cores - self._crew.ready)) and not self._wait():
                         break
+            if ledger.fatal is None:
+                self._announce()
+
+    def _is_out_of_time(self) -> bool:
+        ledger = self._ledger
+        if self._feed is None or not ledger.running or ledger.outlook().grace_left > -_SECONDS_FOR_AN_EPOCH:
+            return False
+        ledger.study.notes.append(
+            f"The timeout came in the middle of a long epoch, which {len(ledger.running)} trials will repeat. Give "
+            "a timeout that is longer than an epoch, or shorten epochs with steps_per_epoch."
+        )
+        return ledger.is_closed
 
     def claim(self) -> Ticket | None:
-        if self._feed is None and self._crew.ready:
+        if self._crew.is_isolating or (self._feed is None and self._crew.ready):
             return None
         self._fill_queue(max(1, self._reserve()))
-        return self._ledger.claim()
+        with self._ledger.changed:  # a worker may have died meanwhile, leaving suspects
+            return None if self._crew.is_isolating else self._hand.claim()
 
     def _reserve(self) -> int:
         """How many trials wait in the queue: enough for workers to go on while this thread is busy."""
-        runner = self._runner
-        in_cohorts = runner.gpus > 1 or (runner.feed is not None and not runner.feed.in_memory)
+        runner, site = self._runner, self._site
+        in_cohorts = site.has_gpus or (runner.feed is not None and not runner.feed.in_memory)
         if not self._proposer.briefing.learns:
-            return runner.tuner.size * runner.gpus if in_cohorts else 2 * self._cores - 1
+            return runner.tuner.size * site.shares if in_cohorts else 2 * site.cores - 1
         # A proposal that waits was made without the latest results. One is kept to show the crew that there is work.
-        if not (self._crew.ready or runner.gpus > 1):
+        if not (self._crew.ready or site.has_gpus or self._crew.is_isolating):
             if not self._may_want_workers():
                 return 0
             if not runner.is_unfused:
                 return 1
-        return max(self._cores, self._company() * runner.gpus * in_cohorts)
+        return max(site.cores, self._company() * site.shares * in_cohorts)
 
     def _may_want_workers(self) -> bool:
         latest = self._ledger.study.trials[-8:]
         is_quick = self._feed is None and latest and all(trial.seconds < _QUICK_SECONDS for trial in latest)
-        return self._cores > 1 and self._patience < math.inf and not (is_quick and self._patience)
+        return self._crew.may_grow and not (is_quick and self._site.patience)
 
     def _company(self) -> int:
         # On a GPU, a cohort costs little more than one of its members.
-        smallest = briefing.SMALLEST_BATCH * (1 if self._problem.backends.device.type == "cpu" else 2)
+        is_on_gpu = self._site.has_gpus or self._problem.backends.device.type != "cpu"
+        smallest = briefing.SMALLEST_BATCH * (2 if is_on_gpu else 1)
         return briefing.batch_size(self._ledger.finished, smallest)
 
     def _fill_queue(self, depth: int) -> None:

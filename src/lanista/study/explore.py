@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from lanista.errors import LanistaError, TrialError, UsageError, whole_number
+from lanista.errors import LanistaError, StorageError, TrialError, UsageError, whole_number
 from lanista.exploration.constraints import Constraints
 from lanista.exploration.inheritance import InheritedWeights
 from lanista.exploration.stoppers import Stopper
@@ -143,6 +143,10 @@ class Exploration(Study):
     def _send(self, report: Report) -> Outlook:
         self._check_open()
         outlook = self._ledger.report(report)
+        if isinstance(self._ledger.fatal, StorageError):
+            with contextlib.suppress(StorageError):
+                self.close()
+            raise self._ledger.fatal
         if self.trials[report.number].has_ended:
             self._asked.pop(report.number, None)  # it holds a model
         return outlook

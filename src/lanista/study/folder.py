@@ -2,20 +2,24 @@
 
 import contextlib
 import os
+import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from lanista.errors import UsageError
+from lanista.errors import StorageError, UsageError
 
 PathLike = str | os.PathLike[str]
 UNFINISHED = ".lanista-tmp"
 
 
 def fresh_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
+    try:
+        Path("runs").mkdir(exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
+    except OSError as error:
+        raise UsageError(f"No folder for the study can be made in runs/ ({error}). Give a path.") from None
 
 
 def absolute(path: PathLike) -> Path:
@@ -38,12 +42,31 @@ def writing_to(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"path must be a folder that can be written to, which {folder} is not. ({error})") from None
     with lock:
-        for leftover in folder.glob(f"*{UNFINISHED}"):
-            leftover.unlink()
+        with storing(folder):
+            for leftover in folder.glob(f"*{UNFINISHED}"):
+                leftover.unlink()
         yield
+
+
+@contextlib.contextmanager
+def storing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except (OSError, sqlite3.OperationalError) as error:
+        raise StorageError(
+            f"{folder} cannot be written to ({error}). If the disk is full or read-only, mend that or move the "
+            "folder, and run the same call again: it resumes from what was stored."
+        ) from None
 
 
 def write_whole(file: Path, content: bytes) -> None:
     unfinished = file.with_name(file.name + UNFINISHED)
-    unfinished.write_bytes(content)
-    unfinished.replace(file)
+    with storing(file.parent):
+        try:
+            unfinished.write_bytes(content)
+            unfinished.replace(file)
+        except OSError:
+            unfinished.unlink(missing_ok=True)  # on a full disk, the database needs its room
+            raise

@@ -4,13 +4,16 @@ The threads that answer worker processes use it too, so every method takes the l
 a stopper.
 """
 
+import bisect
 import collections
 import dataclasses
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
+from lanista.errors import StorageError
 from lanista.runtime.failures import Failure
 from lanista.study import store
 from lanista.study.problem import Outlook, Problem, Report, Ticket, Verdict
@@ -42,7 +45,9 @@ class Ledger:
         self.fatal: BaseException | None = None
         self.finished = sum(trial.has_ended for trial in study.trials)
         self.has_succeeded = any(trial.state == "complete" for trial in study.trials)
-        self.company = Outlook.company
+        self.company, self.shares = Outlook.company, Outlook.shares
+        self.interrupted = [one.number for one in study.trials if one.state == "running" and one.duplicate_of is None]
+        """The trials that were running when an earlier search died."""
         self._problem, self._store, self._decisions = problem, writer, proposer.explored.decisions
         self._untold, self._lineage = proposer.briefing.ended, proposer.lineage
         self._referee = None if problem.stopper is None else Referee(problem, problem.stopper, study.trials)
@@ -59,7 +64,6 @@ class Ledger:
             elif trial.duplicate_of is not None:
                 self._duplicates[trial.duplicate_of].append(trial)
         self._vault = Vault(study, writer, keep, self._is_parent)
-        self._resumed = len(study.trials)
 
     @property
     def queued(self) -> int:
@@ -82,6 +86,21 @@ class Ledger:
             self._queue.append((trial, failure))
             self.changed.notify_all()
 
+    def put_back(self, number: int) -> None:
+        """Its process is gone. It goes on from its checkpoint."""
+        with self.changed:
+            trial = self.study.trials[number]
+            if number in self.running:
+                trial.state = "paused"
+                self._store.save([trial])
+                self._requeue(trial)
+                self.running.remove(number)
+                self.changed.notify_all()
+
+    def fact(self, name: str) -> Any:
+        with self.changed:
+            return self._store.fact(name)
+
     def set_facts(self, **facts: Any) -> None:
         with self.changed:
             self._store.set_facts(**facts)
@@ -96,11 +115,12 @@ class Ledger:
             self.finished -= 1
             self.enqueue(trial, None)
 
-    def claim(self, most_running: float = math.inf) -> Ticket | None:
+    def claim(self, most_running: float = math.inf, admits: Callable[[int], bool] = lambda _: True) -> Ticket | None:
+        """The first in the queue, if `admits` takes its number. None overtakes it: a verdict may depend on it."""
         with self.changed:
-            while self.queued and len(self.running) < most_running:
+            while self.queued and len(self.running) < most_running and admits(self._queue[0][0].number):
                 trial, failure = self._queue.popleft()
-                if trial.state == "pending":
+                if is_new := trial.state == "pending":
                     self.study.add(trial)
                 trial.state = "running"
                 self.running.add(trial.number)
@@ -112,13 +132,14 @@ class Ledger:
                     self.running.remove(trial.number)
                     self._pass_on(self.study.trials[trial.duplicate_of])
                 else:
-                    return self._ticket(trial)
+                    return self._ticket(trial, is_new)
             return None
 
     def outlook(self) -> Outlook:
         left = self.seconds_left
         is_unhurried = self.has_succeeded and left >= self._timeout / 2
-        return Outlook(len(self.running) + self.queued, left < 0, left + self._grace, self.company, is_unhurried)
+        unfinished = len(self.running) + self.queued
+        return Outlook(unfinished, left < 0, left + self._grace, self.company, is_unhurried, self.shares)
 
     def report(self, report: Report) -> Outlook:
         with self.changed:
@@ -126,7 +147,10 @@ class Ledger:
             if report.failure is not None and report.failure.is_fatal:
                 self.abort(report.failure.error)
             elif report.number in self.running:
-                self._record(trial, report)
+                try:
+                    self._record(trial, report)
+                except StorageError as error:  # raised into the trial, it would be taken for the candidate's
+                    self.abort(error)
             if report.wants_verdict:
                 return dataclasses.replace(self.outlook(), verdict=self._verdict(trial))
             return self.outlook()
@@ -152,12 +176,14 @@ class Ledger:
             self._store.save(trials, [self._decisions[name] for trial in trials for name in trial.choices])
             self.running.clear()
 
-    def _ticket(self, trial: Trial) -> Ticket:
-        folder, is_new = self.study.path, trial.number >= self._resumed
+    def _requeue(self, trial: Trial) -> None:
+        self._queue.insert(bisect.bisect(self._queue, trial.number, key=lambda entry: entry[0].number), (trial, None))
+
+    def _ticket(self, trial: Trial, is_new: bool) -> Ticket:
+        folder = self.study.path
         file = store.checkpoint_file(folder, trial.number)
         checkpoint = file if not is_new and file.exists() else None
-        is_rehearsed = is_new and not trial.reprieved_at
-        ticket = Ticket(trial.number, trial.choices, checkpoint, is_rehearsed, trial.measures, trial.reprieved_at > 0)
+        ticket = Ticket(trial.number, trial.choices, checkpoint, is_new, trial.measures, trial.reprieved_at > 0)
         parent = None if self._lineage is None or trial.parent is None else self.study.trials[trial.parent]
         if parent is not None and parent.has_weights:
             ticket.parent = parent.choices, store.weights_file(folder, parent.number)
@@ -188,6 +214,8 @@ class Ledger:
                 self._vault.write(checkpoint, report.tensors)
             if report.tensors is not None or report.state == "paused":
                 self._store.save([trial])
+            if report.state == "paused":
+                self._requeue(trial)
         else:
             self._finish(trial, report)
         if report.state != "running":

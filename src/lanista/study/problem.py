@@ -75,6 +75,8 @@ class Ticket:
     """Whether it trains to the end whatever the stopper thinks."""
     parent: tuple[Choices, Path] | None = None
     """The choices and the weights of the trial that it starts from."""
+    read: Callable[[Path], bytes] = Path.read_bytes
+    """Gives those files, which may be on another machine."""
 
 
 @dataclass
@@ -113,5 +115,7 @@ class Outlook:
     """The most trials that a cohort should take at once, so that the strategy can learn in between."""
     is_unhurried: bool = False
     """Whether some trial is complete and the timeout is far off, so that survivors may wait for company."""
+    shares: int = 1
+    """Among how many GPUs, or workers of a cluster, the trials are divided."""
     verdict: Verdict = "go"
     """The stopper's, if a report wanted one."""

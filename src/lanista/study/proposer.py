@@ -1,8 +1,10 @@
 """From a strategy's proposals to trials: dropping repeats, and those that are ruled out."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from lanista.errors import Invalid, UsageError
 from lanista.exploration.explored import Explored
@@ -10,7 +12,7 @@ from lanista.exploration.stepwise import Recorded
 from lanista.exploration.strategy import Child, Proposal, Strategy, proposals_of
 from lanista.runtime.failures import Failure
 from lanista.space.choose import Choose, FixedAnswers
-from lanista.space.decisions import Decision, choices_of
+from lanista.space.decisions import Decision, Trace, choices_of
 from lanista.study.briefing import Briefing, is_blind
 from lanista.study.duplicates.index import Duplicates
 from lanista.study.lineage import Lineage
@@ -18,7 +20,12 @@ from lanista.study.problem import Problem
 from lanista.study.screening import Infeasible, Screening
 from lanista.study.trial import Trial
 from lanista.training.feed import Feed
+from lanista.training.learner import Learner
 
+if TYPE_CHECKING:
+    from lanista.study.scout import Scout
+
+MOST_TRIALS = 2_000_000
 MOST_DROPPED_IN_A_ROW = 20_000
 # Constraints that none of the first candidates meets are taken to be impossible: after this many, or so many seconds.
 _MOST_INFEASIBLE, _FEWEST_INFEASIBLE, _SECONDS_OF_INFEASIBLE = 2_000, 50, 10.0
@@ -37,6 +44,7 @@ class Proposer:
         self.explored = Explored()
         self.briefing = Briefing(problem, strategy, self.explored, feed is not None and not feed.in_memory)
         self.end_reason: str | None = None
+        self.scout: Scout | None = None
         self.infeasible = 0
         """How many candidates the constraints have ruled out."""
         self._problem, self._strategy = problem, strategy
@@ -93,8 +101,11 @@ class Proposer:
         choose, failure, learner = Choose(answer), None, None
         measures: dict[str, float] = {}
         self._screening.load_sample()
+        if casualty := self.scout and self.scout.casualty(answer):
+            return self._accept(casualty[0], parent, casualty[1], None, {})
         try:
-            learner, measures = self._screening.examine(choose)
+            with self._rehearsing():
+                learner, measures = self._screening.examine(choose)
         except Invalid as invalid:
             self._rule_out(invalid)
             self.explored.add(choose.trace)
@@ -103,9 +114,17 @@ class Proposer:
             raise
         except Exception as error:
             failure = Failure.of(error)
-        if not self.explored.add(choose.trace):
+        return self._accept(choose.trace, parent, failure, learner, measures)
+
+    def _rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        return self.scout.rehearsing() if self.scout else contextlib.nullcontext()
+
+    def _accept(
+        self, trace: Trace, parent: Any, failure: Failure | None, learner: Learner | None, measures: dict[str, float]
+    ) -> tuple[Trial, Failure | None] | None:
+        if not self.explored.add(trace):
             return None
-        trial = Trial(len(self._trials), choices_of(choose.trace), measures=measures)
+        trial = Trial(len(self._trials), choices_of(trace), measures=measures)
         trial.parent = None if parent is None else int(parent)
         if self.lineage is not None:
             trial.parent = self.lineage.parent_of(trial.choices, trial.parent)
@@ -140,6 +159,8 @@ class Proposer:
     def _reason_to_end(self) -> str | None:
         if len(self._trials) >= self._budget:
             return "the budget of trials was used"
+        if len(self._trials) >= MOST_TRIALS:
+            return f"a study holds at most {MOST_TRIALS:,} trials"
         if self.explored.exhausted:
             return "every candidate in the space was tried"
         if self._strategy.finite:

@@ -56,8 +56,6 @@ class Runner:
         self.threads, self._cores = threads, cores
         self._latest: list[Trainee] = []
         self._ramp = 0 if problem.stopper is None else 2  # with one, four trials cost little more than the first
-        self.gpus = 1
-        """Among how many the search's trials are divided."""
         device = problem.backends.device
         self.tuner = CohortTuner(device, cores if device.type == "cpu" else 1, problem.backends.deterministic)
 
@@ -106,7 +104,7 @@ class Runner:
         # With a timeout, the first cohorts are small, so that some trials finish in time.
         self._ramp = min(2 * self._ramp, self.tuner.size) or 1
         size = self._ramp if outlook.grace_left < math.inf else self.tuner.size
-        return min(size, math.ceil(outlook.unfinished / self.gpus)) if self.gpus > 1 else size
+        return min(size, math.ceil(outlook.unfinished / outlook.shares)) if outlook.shares > 1 else size
 
     def _train(self, first: Ticket, outlook: Outlook, feed: Feed) -> Work:
         largest = min(self._largest_cohort(outlook), outlook.company)

@@ -1,7 +1,6 @@
 """`search`: checking the call, opening or resuming its study, and handing over to the loop."""
 
 import functools
-import math
 import numbers
 import time
 import warnings
@@ -15,7 +14,8 @@ from lanista.exploration.inheritance import InheritedWeights
 from lanista.exploration.stoppers import Stopper
 from lanista.exploration.strategy import Strategy
 from lanista.fusion.backends import Backends, Fuse
-from lanista.runtime.devices import borrowed, core_count, resolve_device
+from lanista.runtime.devices import borrowed
+from lanista.runtime.ray_cluster import Backend
 from lanista.space.build import Builder
 from lanista.space.choose import FixedAnswers
 from lanista.space.decisions import label
@@ -37,7 +37,8 @@ from lanista.study.ledger import Ledger
 from lanista.study.opening import opened
 from lanista.study.problem import Objective, Problem
 from lanista.study.progress import Status, shown
-from lanista.study.proposer import Proposer
+from lanista.study.proposer import MOST_TRIALS, Proposer
+from lanista.study.sites import site_of
 from lanista.study.stand_alone import train_alone
 from lanista.study.study import Study
 from lanista.study.trial import Trial
@@ -46,7 +47,7 @@ from lanista.training.feed import Feed
 from lanista.training.task import Task
 
 DEFAULT_TRIALS = 100
-_SECONDS_BEFORE_WORKERS = 1.0
+MOST_WORKERS = 4096
 
 
 def search(
@@ -57,6 +58,7 @@ def search(
     minimize: Names = None,
     trials: int | None = None,
     timeout: float | None = None,
+    trial_timeout: float | None = None,
     strategy: Strategy | None = None,
     stopper: Stopper | None = None,
     weights: InheritedWeights | SharedWeights | None = None,
@@ -68,7 +70,7 @@ def search(
     duplicates: Literal["exact", "architecture"] = "exact",
     workers: int | None = None,
     device: Any = None,
-    backend: Literal["local"] = "local",
+    backend: Backend = "local",
     path: PathLike | None = None,
     overwrite: bool = False,
     seed: int = 0,
@@ -80,9 +82,10 @@ def search(
 
     The arguments are described in docs/searching.md.
     """
-    backends = Backends(fuse, deterministic, resolve_device(device))
+    site, own_device = site_of(backend, device, _checked_workers(workers))
+    backends = Backends(fuse, deterministic, own_device, backend)
     goal, strategy = Goal.of(maximize, minimize), checked_strategy(strategy)
-    _check(task, timeout, keep_epoch, duplicates, backend)
+    _check(task, keep_epoch, duplicates, timeout=timeout, trial_timeout=trial_timeout)
     sharing = checked_sharing(weights, strategy, task, stopper)
     problem = Problem(
         checked_space(space),
@@ -104,9 +107,8 @@ def search(
     if trials is not None or not (timeout or strategy.finite):
         trials = whole_number("trials", DEFAULT_TRIALS if trials is None else trials)
     kept = checked_keep(keep)
-    cores = core_count() if workers is None else whole_number("workers", workers)
-    # Processes would only take turns on one accelerator.
-    patience = 0.0 if workers else _SECONDS_BEFORE_WORKERS if backends.device.type == "cpu" else math.inf
+    if trials and trials > MOST_TRIALS and not (timeout or strategy.finite):
+        raise UsageError(f"trials={trials:,} is more than the {MOST_TRIALS:,} that a study holds. Use several studies.")
     listeners = _checked_callbacks(callbacks)
     feed = Feed(task, problem.seed) if isinstance(task, Task) else None
 
@@ -128,11 +130,12 @@ def search(
             feed.watch_validation = InputWatcher(lambda inputs: ledger.set_facts(inputs=inputs))
         total = _add_listed(strategy, problem, ledger, proposer, trials) if isinstance(strategy, Manual) else trials
         with shown(Status(study, total, timeout), progress):
-            driver(problem, feed, ledger, proposer, listeners, cores).run(patience, total)
+            driver(problem, feed, ledger, proposer, listeners, site, trial_timeout).run(total)
         if sharing is not None:
             settings = {"maximize": maximize, "minimize": minimize, "constraints": constraints, "example": example}
             settings |= {"fuse": fuse, "keep": keep, "keep_epoch": keep_epoch, "workers": workers, "device": device}
             settings |= {"seed": seed, "deterministic": deterministic, "progress": progress}
+            settings |= {"backend": backend, "trial_timeout": trial_timeout}
             train_alone(study, problem, functools.partial(search, space, task, **settings), ledger.seconds_left)
     return study
 
@@ -165,17 +168,22 @@ def _checked_callbacks(callbacks: Any) -> list[Callback]:
     return listed
 
 
-def _check(task: Any, timeout: Any, keep_epoch: str, duplicates: str, backend: str) -> None:
+def _checked_workers(workers: Any) -> int | None:
+    if workers is not None and whole_number("workers", workers) > MOST_WORKERS:
+        raise UsageError(f"workers={workers} is more than the {MOST_WORKERS:,} that one search can have.")
+    return workers and int(workers)
+
+
+def _check(task: Any, keep_epoch: str, duplicates: str, **limits: Any) -> None:
     if isinstance(task, Task):
         if task.valid is None:
             raise UsageError("A search ranks candidates on validation data: give the Task valid=...")
     elif not callable(task):
         raise UsageError("The second argument must be a Task, or a function objective(candidate, trial).")
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    for name, limit in limits.items():
+        if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) > 0):
+            raise UsageError(f"{name} must be a number of seconds above 0, not {limit!r}.")
     if keep_epoch not in ("last", "best"):
         raise UsageError(f"keep_epoch must be 'last' or 'best', not {keep_epoch!r}.")
     if duplicates not in ("exact", "architecture"):
         raise UsageError(f"duplicates must be 'exact' or 'architecture', not {duplicates!r}.")
-    if backend != "local":
-        raise UsageError(f"backend must be 'local', not {backend!r}.")

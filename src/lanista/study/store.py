@@ -16,6 +16,7 @@ from typing import Any
 
 from lanista.errors import LanistaError, UsageError
 from lanista.space.decisions import Categorical, Continuous, Decision, Integer
+from lanista.study.folder import storing
 from lanista.study.trial import Trial
 
 FORMAT_VERSION = 2
@@ -95,6 +96,12 @@ class Store:
 
     def __init__(self, folder: Path, afresh: bool) -> None:
         self.folder = folder
+        self._saved_decisions: set[str] = set()
+        with storing(folder):
+            self._open(afresh)
+
+    def _open(self, afresh: bool) -> None:
+        folder = self.folder
         if afresh:
             # A folder of that name is ours only beside a supernet.
             inner = [stand_alone_folder(folder)] if supernet_file(folder).exists() else []
@@ -110,16 +117,19 @@ class Store:
         if not afresh:
             # Version 2 only adds fields, which have defaults, and states. Older rows stay as they are.
             self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-        self._saved_decisions: set[str] = set()
+
+    def fact(self, name: str) -> Any:
+        row = self._database.execute("SELECT json FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
 
     def set_facts(self, **facts: Any) -> None:
-        with self._database as database:
+        with storing(self.folder), self._database as database:
             rows = [(name, json.dumps(fact)) for name, fact in facts.items()]
             database.executemany("REPLACE INTO facts VALUES (?, ?)", rows)
 
     def save(self, trials: Iterable[Trial], decisions: Iterable[Decision] = ()) -> None:
         new = {decision.name: decision for decision in decisions if decision.name not in self._saved_decisions}
-        with self._database as database:
+        with storing(self.folder), self._database as database:
             for name, decision in new.items():
                 text = json.dumps(_encode(dataclasses.astuple(decision)))
                 database.execute("REPLACE INTO decisions VALUES (?, ?, ?)", (name, type(decision).__name__, text))

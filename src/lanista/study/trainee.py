@@ -114,6 +114,7 @@ class Trainee:
 def _readable(ticket: Ticket) -> Any:
     """A power cut can damage a checkpoint. Training the trial from its start gives the same result."""
     try:
-        return ticket.checkpoint and saving.unpack(ticket.checkpoint.read_bytes(), ticket.checkpoint.parent)
-    except LanistaError:
+        file = ticket.checkpoint
+        return file and saving.unpack(ticket.read(file), file.parent, ticket.read)
+    except (LanistaError, OSError):
         return None

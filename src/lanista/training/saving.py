@@ -1,5 +1,6 @@
 """Weights and checkpoints as safetensors. What is not a tensor goes in the header, as JSON."""
 
+import contextlib
 import functools
 import io
 import json
@@ -111,8 +112,8 @@ def pack(tree: Any, frozen_apart: bool = False) -> Packed:
     return Packed(safetensors.torch.save(tensors, header | {"needs": " ".join(sorted(needed | set(frozen)))}), frozen)
 
 
-def unpack(data: bytes, folder: Path | None = None) -> Any:
-    """`folder` is where any frozen weights are."""
+def unpack(data: bytes, folder: Path | None = None, read: Callable[[Path], bytes] = Path.read_bytes) -> Any:
+    """`folder` is where any frozen weights are, and `read` fetches them."""
     try:
         tensors = safetensors.torch.load(data)
         header = _header(io.BytesIO(data))
@@ -131,9 +132,10 @@ def unpack(data: bytes, folder: Path | None = None) -> Any:
         if kind == "bytes":
             return Packed(tensors[content].numpy().tobytes())
         if kind == "file":
-            if folder is None or not (file := folder / Path(content).name).is_file():
-                raise LanistaError(f"The saved weights need {content}, which is missing from the study's folder.")
-            return unpack(file.read_bytes())
+            with contextlib.suppress(OSError):
+                if folder is not None:
+                    return unpack(read(folder / Path(content).name))
+            raise LanistaError(f"The saved weights need {content}, which is missing from the study's folder.")
         if kind == "dict":
             return {key: decode(value) for key, value in content}
         return (list if kind == "list" else tuple)(map(decode, content))

@@ -26,8 +26,11 @@ def initialise(timeout: float, **rendezvous: Any) -> None:
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
 
 
-def join(timeout: float = TIMEOUT) -> Group:
-    """The ranks of this job, or this process alone if there is none. Close the group when done."""
+def join(timeout: float = TIMEOUT, node: str | None = None) -> Group:
+    """The ranks of this job, or this process alone if there is none. Close the group when done.
+
+    `node` names this rank's machine, if its launcher knows it.
+    """
     if not is_one_of_several_ranks():
         return Group(0, [0])
     if not dist.is_initialized():
@@ -38,7 +41,7 @@ def join(timeout: float = TIMEOUT) -> Group:
     network = NetworkChannel(list(range(size)), timeout)
     # torchrun numbers its agents, each of which stands for a machine.
     homes = Group(rank, list(range(size)), None, network).gather_objects(
-        (socket.gethostname(), os.environ.get("GROUP_RANK"))
+        (socket.gethostname(), node or os.environ.get("GROUP_RANK"))
     )
     machines = [list(dict.fromkeys(homes)).index(home) for home in homes]
     plain = Group(rank, machines, None, network)

@@ -1,0 +1,139 @@
+"""Rehearsing a candidate in another process first, where there is reason to fear its builder.
+
+A proposal is built in the search's own process before it is a trial, to learn which decisions it asks. If that kills
+the process, no trial is there to blame, and a resumed search would propose the same again. So a flag on disk is up
+during each rehearsal, and a search that finds it up sends a scout ahead of every one.
+"""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lanista.errors import TrialError, UsageError
+from lanista.exploration.stepwise import Recorded
+from lanista.runtime import payloads
+from lanista.runtime.devices import borrowed
+from lanista.runtime.failures import Failure
+from lanista.runtime.processes import KILLED, LocalWorker, job_of
+from lanista.space.choose import Choose
+from lanista.space.decisions import Answer, Decision, Trace
+from lanista.study.custody import Custody
+from lanista.study.folder import storing
+from lanista.study.problem import Problem
+from lanista.study.screening import Screening
+from lanista.study.sites import Parcel
+from lanista.training.feed import Feed
+from lanista.training.task import Task
+
+_SECONDS_TO_START = 600.0
+
+
+class Scout:
+    def __init__(self, parcel: Parcel, custody: Custody) -> None:
+        self._parcel, self._custody, self._limit = parcel, custody, custody.time_limit or math.inf
+        self._file = parcel.path.with_name("rehearsal.flag")
+        with storing(self._file.parent):
+            self._flag = open(os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)  # noqa: SIM115
+            self._is_wary = self._flag.read(1) == b"1" or custody.time_limit is not None
+            self._set_flag(b"0")
+        self._worker: LocalWorker | None = None
+        self._has_given_up = False
+
+    @contextlib.contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        self._set_flag(b"1")
+        try:
+            yield
+        finally:
+            self._set_flag(b"0")
+
+    def casualty(self, answer: Answer) -> tuple[Trace, Failure] | None:
+        """If the candidate kills or hangs its process: the decisions that it had asked by then, and its failure."""
+        deaths = 0
+        while (self._is_wary or self._custody.has_killers) and (worker := self._ready_worker()):
+            asked = Recorded(lambda decision: decision.accept(answer(decision)))
+            with _killing(worker, self._limit) as is_late:
+                call = worker.exchange(None)
+                while call and call[0] == "answer":
+                    call = worker.exchange(_answer(asked, *call[1]))
+            if call and not is_late.is_set():
+                return None
+            self._dismiss()
+            deaths += 1
+            if is_late.is_set() or deaths > (worker.code == KILLED):  # one kill may be somebody else's doing
+                self._custody.note_killer()
+                ending = f"passed trial_timeout={self._limit:g} seconds" if is_late.is_set() else worker.ending
+                return list(asked.asked.values()), Failure.of(TrialError(f"The process that built it {ending}."))
+        return None
+
+    def close(self) -> None:
+        self._dismiss()
+        self._flag.close()
+        with contextlib.suppress(OSError):
+            self._file.unlink()
+
+    def _set_flag(self, value: bytes) -> None:
+        with contextlib.suppress(OSError):  # the store will report a bad disk
+            self._flag.seek(0)
+            self._flag.write(value)
+
+    def _ready_worker(self) -> LocalWorker | None:
+        """None if the problem cannot travel, which the crew reports where it matters."""
+        for _ in range(2):
+            if self._worker or self._has_given_up:
+                return self._worker
+            with contextlib.suppress(UsageError):
+                self._worker = LocalWorker(job_of(_scout), self._parcel.pack())
+                with _killing(self._worker, _SECONDS_TO_START):
+                    if not self._worker.exchange(None):
+                        self._worker = None
+        self._has_given_up = self._worker is None
+        return self._worker
+
+    def _dismiss(self) -> None:
+        if self._worker is not None:
+            self._worker.kill()
+            while self._worker.exchange(None):
+                pass
+        self._worker = None
+
+
+@contextlib.contextmanager
+def _killing(worker: LocalWorker, seconds: float) -> Iterator[threading.Event]:
+    is_late = threading.Event()
+
+    def expire() -> None:
+        is_late.set()
+        worker.kill()
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+    timer.start()
+    try:
+        yield is_late
+    finally:
+        timer.cancel()
+
+
+def _answer(answer: Answer, decision: Decision) -> list[Any]:
+    try:
+        return [answer(decision)]
+    except Exception:
+        return []  # the search's own rehearsal will meet the same error
+
+
+def _scout(parent: Any, payload: Path) -> None:
+    try:
+        problem: Problem = payloads.read_payload(payload)
+        screening = Screening(problem, Feed(problem.task, problem.seed) if isinstance(problem.task, Task) else None)
+        screening.load_sample()
+    except Exception:
+        return
+    with borrowed(problem.backends.device):
+        while True:
+            parent.next()
+            with contextlib.suppress(Exception):
+                screening.examine(Choose(lambda decision: parent.answer(decision)[0]))
