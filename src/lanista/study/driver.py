@@ -50,7 +50,8 @@ class Driver:
         with contextlib.ExitStack() as stack:
             stack.callback(ledger.pause_all)
             stack.callback(self._parcel.close)
-            self._proposer.scout = stack.enter_context(contextlib.closing(Scout(self._parcel, self._custody)))
+            scout = Scout(self._parcel, self._custody, is_wary=self._site.is_remote)
+            self._proposer.employ(stack.enter_context(contextlib.closing(scout)))
             if self._feed is not None:
                 stack.enter_context(self._feed.reading())
             self._work(total)

@@ -44,7 +44,7 @@ class Proposer:
         self.explored = Explored()
         self.briefing = Briefing(problem, strategy, self.explored, feed is not None and not feed.in_memory)
         self.end_reason: str | None = None
-        self.scout: Scout | None = None
+        self._scout: Scout | None = None
         self.infeasible = 0
         """How many candidates the constraints have ruled out."""
         self._problem, self._strategy = problem, strategy
@@ -62,6 +62,11 @@ class Proposer:
         for trial in trials:
             self.explored.add([(decisions[name], value) for name, value in trial.choices.items()])
             self.briefing.add(trial)
+
+    def employ(self, scout: "Scout") -> None:
+        self._scout = scout
+        if self._duplicates is not None:
+            self._duplicates.is_safe = scout.survives
 
     def is_ready(self) -> bool:
         """Tell the strategy the news. Returns whether it may propose now."""
@@ -101,7 +106,7 @@ class Proposer:
         choose, failure, learner = Choose(answer), None, None
         measures: dict[str, float] = {}
         self._screening.load_sample()
-        if casualty := self.scout and self.scout.casualty(answer):
+        if casualty := self._scout and self._scout.casualty(answer):
             return self._accept(casualty[0], parent, casualty[1], None, {})
         try:
             with self._rehearsing():
@@ -117,7 +122,7 @@ class Proposer:
         return self._accept(choose.trace, parent, failure, learner, measures)
 
     def _rehearsing(self) -> contextlib.AbstractContextManager[None]:
-        return self.scout.rehearsing() if self.scout else contextlib.nullcontext()
+        return self._scout.rehearsing() if self._scout else contextlib.nullcontext()
 
     def _accept(
         self, trace: Trace, parent: Any, failure: Failure | None, learner: Learner | None, measures: dict[str, float]
@@ -129,7 +134,8 @@ class Proposer:
         if self.lineage is not None:
             trial.parent = self.lineage.parent_of(trial.choices, trial.parent)
         elif self._duplicates is not None and learner is not None:
-            self._duplicates.check(trial, learner)
+            with self._rehearsing():
+                self._duplicates.check(trial, learner)
         self.briefing.add(trial)
         self._batch_was_useful, self._dropped_in_a_row = True, 0
         return trial, failure

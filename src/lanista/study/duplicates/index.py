@@ -13,7 +13,7 @@ import collections
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils import _pytree as pytree
@@ -41,6 +41,8 @@ class Duplicates:
         self._unexamined: dict[tuple[str, ...], list[Trial]] = collections.defaultdict(list)
         """By signature so far. A key with no trials left still shows that it has been seen."""
         self._proofs: dict[str, tuple[Trial, list[str] | None]] = {}
+        self.is_safe: Callable[[Trial, int | None], bool] = lambda trial, batch_size: True
+        """Whether this process would survive `exercise`."""
         self._example = functools.cache(lambda reader: reader.source.dataset[0])
         for trial in trials:
             # Without a stopper, a stopped trial says too little about its like.
@@ -70,6 +72,10 @@ class Duplicates:
                     self._proofs = {key: found for key, found in self._proofs.items() if found[0] is not trial}
                     return
 
+    def exercise(self, trial: Trial, batch_size: int | None) -> None:
+        """Run the user's code as the second test does, or given a batch size, as the third."""
+        self._outputs(trial) if batch_size is None else list(self._prove(trial, batch_size))
+
     def _earlier(self, trial: Trial) -> list[Trial] | None:
         """None if its signature is new. Else those with that signature that have yet to take the next test."""
         key = tuple(trial.signature)
@@ -92,7 +98,7 @@ class Duplicates:
 
     def _outputs(self, trial: Trial) -> str:
         """Empty if they cannot be had, which leaves it to the proof."""
-        if self._problem.duplicates == "architecture":
+        if self._problem.duplicates == "architecture" or not self.is_safe(trial, None):
             return ""
         threads = torch.get_num_threads()
         try:
@@ -112,6 +118,8 @@ class Duplicates:
 
     def _prove(self, trial: Trial, batch_size: int) -> Iterator[tuple[str, list[str] | None]]:
         """Digests that only candidates which train alike can share. Whatever goes wrong, it is simply trained."""
+        if not self.is_safe(trial, batch_size):
+            return
         learner, is_loose = None, self._problem.duplicates == "architecture"
         with contextlib.suppress(Exception):
             learner = self._learner(trial)
