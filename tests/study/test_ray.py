@@ -20,6 +20,7 @@ from lanista.parallel import DataParallel
 from lanista.runtime import ray_cluster
 from lanista.strategies import Evolution, Halving, InheritedWeights
 from lanista.study import desk
+from lanista.study.driver import Driver
 
 
 @pytest.fixture(scope="module")
@@ -86,14 +87,15 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
         width = choose.int("width", 4, 40)
         return nn.Sequential(frozen, nn.AdaptiveAvgPool1d(16), nn.Linear(16, width), nn.Dropout(), nn.Linear(width, 3))
 
-    def replace_the_node(self, report, withheld, real=desk.Desk.report):
-        outlook = real(self, report, withheld)
-        if self._worker.node.name == doomed_name and report.tensors and outlook:
-            checkpoints.add(report.number)
-            if len(checkpoints) == 2:
-                nodes.kill(doomed)
-                nodes.add(1)
-        return outlook
+    def replace_the_node(self, real=Driver._announce):
+        """On the main thread, as a node ends with the thread that started it."""
+        saved = [int(file.stem.split("-")[1]) for file in self._ledger.study.path.glob("checkpoint-*.safetensors")]
+        stalled = [one for one in saved if self._ledger.study.trials[one].history[0]["node"] == doomed_digits]
+        if len(stalled) == 2 and not checkpoints:
+            checkpoints.update(stalled)
+            nodes.kill(doomed)
+            nodes.add(1)
+        real(self)
 
     def deliver(self, node, hold, real=ray_cluster.Shipment.deliver):
         real(self, node, hold)
@@ -111,7 +113,7 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
         return study, curves
 
     names, checkpoints, copies, fetched = list(named), set(), [], set()
-    monkeypatch.setattr(desk.Desk, "report", replace_the_node)
+    monkeypatch.setattr(Driver, "_announce", replace_the_node)
     monkeypatch.setattr(desk.Desk, "read", read)
     monkeypatch.setattr(ray_cluster.Shipment, "deliver", deliver)
     (spread, curves), (local, local_curves) = search(backend="ray", workers=None), search()

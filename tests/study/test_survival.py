@@ -76,7 +76,7 @@ def test_a_search_that_is_hit_at_random_resumes_to_the_same_result(seed):
 def test_candidates_that_kill_the_search_fail_alone_when_it_is_resumed(harm, cause, where):
     space = space_with(harm, (2, 5), where)
     assert warm.run(lambda: grid(space), spares=0) < 0
-    assert warm.run(lambda: grid(space)) == 0
+    assert warm.run(lambda: grid(space), spares=14) == 0
     assert_only_failures((2, 5), cause.replace("more memory", "signal 9") if where == "builder" else cause)
 
 
@@ -85,7 +85,7 @@ def test_a_killer_that_cannot_travel_to_a_worker_is_failed_in_the_end():
         space, lock = space_with(segfault, (2,)), threading.Lock()
         grid(lambda choose: lock and space(choose))
 
-    assert [warm.run(run, spares=0) for _ in range(4)] == [-signal.SIGSEGV] * 3 + [0]
+    assert [warm.run(run, spares=0) for _ in range(5)] == [-signal.SIGSEGV] * 4 + [0]
     assert_only_failures((2,), "died three times")
 
 
@@ -151,7 +151,7 @@ def test_a_cohort_that_runs_out_of_memory_shrinks(is_killed):
     assert lanista.load("run").summary == "24 complete"
 
 
-@pytest.mark.parametrize("most_bytes", [1000, 20_000, 70_000, 150_000])
+@pytest.mark.parametrize("most_bytes", [1000, 20_000, 40_000, 100_000])
 def test_a_full_disk_is_a_clear_error_that_blames_no_trial_and_loses_nothing(most_bytes):
     def space(choose):
         return nn.Linear(4, choose("width", [3, 4, 5, 6000, 6, 7, 8, 9]))

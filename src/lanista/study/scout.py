@@ -66,7 +66,8 @@ class Scout:
         bare = Trial(trial.number, trial.choices, "running", measures=trial.measures)
         if trial.number not in self._deadly and self._send((bare, batch_size), None):
             self._deadly.add(trial.number)
-        return trial.number not in self._deadly
+        # With no scout to send, it is safer to train a duplicate twice.
+        return trial.number not in self._deadly and not self._has_given_up
 
     def _send(self, order: Any, answer: Any) -> str | None:
         """How the scout ended, if it did not come back."""
