@@ -79,7 +79,7 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
             epochs = log.tell()
         if here == doomed_digits:
             time.sleep(1.1 if epochs == 1 else 600)
-        if f"{here:06x}" in [name[:6] for name in names]:
+        elif f"{here:06x}" in [name[:6] for name in names]:
             toys.wait_until(lambda: len({file.name.split("-")[0] for file in signs.glob("*.epochs")}) == 3, 200)
         return here
 

@@ -46,13 +46,15 @@ def show(
 ) -> None:
     """Print a study: its leaderboard, its failures, and what ran unfused and why."""
     from lanista.cli.show import print_json, print_study, study_as_dict
+    from lanista.runtime.startup import without_collection
     from lanista.study.study import load
 
-    study = load(path)
-    if as_json:
-        print_json(study_as_dict(study))
-    else:
-        print_study(study, top)
+    with without_collection():  # it would scan a large study again and again
+        study = load(path)
+        if as_json:
+            print_json(study_as_dict(study))
+        else:
+            print_study(study, top)
 
 
 @app.command()

@@ -13,6 +13,9 @@ from rich.text import Text
 from lanista.errors import printable
 from lanista.study.store import weights_file
 from lanista.study.study import Study
+from lanista.study.trial import Trial
+
+_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
 
 def study_as_dict(study: Study) -> dict[str, Any]:
@@ -25,18 +28,30 @@ def study_as_dict(study: Study) -> dict[str, Any]:
         "notes": study.notes,
         "one_shot": study.one_shot,
         "best": ranked[0].as_dict() if ranked else None,
-        "pareto": [trial.number for trial in study.pareto],
+        "pareto": [trial.number for trial in study.goal.pareto(ranked)],
         "trials": [trial.as_dict() for trial in study.trials],
     }
 
 
 def print_json(content: dict[str, Any]) -> None:
-    # JSON has no NaN or infinity.
-    print(json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=1))
+    """With a line for each trial: Python indents JSON ten times as slowly as it writes it."""
+    entries = []
+    for key, value in content.items():
+        is_long = key == "trials" and isinstance(value, list) and value
+        text = "[\n  " + ",\n  ".join(map(_json, value)) + "\n ]" if is_long else _json(value, indent=1)
+        entries.append(f" {json.dumps(key)}: " + (text if is_long else text.replace("\n", "\n ")))
+    print("{\n" + ",\n".join(entries) + "\n}")
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    try:
+        return _STRICT.encode(value) if indent is None else json.dumps(value, allow_nan=False, indent=indent)
+    except ValueError:  # JSON has no NaN or infinity
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def print_study(study: Study, top: int) -> None:
-    console = Console(highlight=False)
+    console, ranked = Console(highlight=False), study.ranked
 
     def say(line: str) -> None:
         console.print(_text(line), soft_wrap=True)
@@ -44,8 +59,8 @@ def print_study(study: Study, top: int) -> None:
     say(f"{study.path}: {study.goal}")
     ending = f"It ended because {study.stop_reason}." if study.stop_reason else "It is running, or was killed."
     say(f"Trials: {study.summary}. {ending}")
-    if study.ranked:
-        console.print(_leaderboard(study, top))
+    if ranked:
+        console.print(_leaderboard(study, ranked[:top]))
     if broken := sum(trial.state == "complete" and trial.violation > 0 for trial in study.trials):
         say(f"Complete, but not ranked because they broke a constraint: {broken}.")
     if duplicates := sum(trial.duplicate_of is not None for trial in study.trials):
@@ -63,18 +78,18 @@ def print_study(study: Study, top: int) -> None:
         say(line)
     timings: collections.Counter[str] = collections.Counter()
     for trial in study.trials:
-        timings.update(trial.timings)
+        for activity, seconds in trial.timings.items():
+            timings[activity] += seconds
     if timings:
         say("Seconds, over all cores: " + ", ".join(f"{name} {seconds:.1f}" for name, seconds in timings.most_common()))
     for note in study.notes:
         say(note)
-    for best in study.ranked[:1]:
+    for best in ranked[:1]:
         if best.has_weights:
             say(f"The winner is trial {best.number}. Its weights are in {weights_file(study.path, best.number)}")
 
 
-def _leaderboard(study: Study, top: int) -> Table:
-    trials = study.ranked[:top]
+def _leaderboard(study: Study, trials: list[Trial]) -> Table:
     names = list(dict.fromkeys([*study.goal.names, *(name for trial in trials for name in trial.metrics)]))
     front = study.pareto if len(study.goal.names) > 1 else []
     table = Table(box=None, pad_edge=False, caption="* on the Pareto front" if front else None)

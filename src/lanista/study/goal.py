@@ -1,6 +1,7 @@
 """The direction of a search, and the one comparator that ranks its trials."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,12 +49,16 @@ class Goal:
 
     def pareto(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials that no other beats on one metric without losing on another, best first."""
-        front: dict[Trial, tuple[float, ...]] = {}
+        front: list[Trial] = []
+        corners: dict[tuple[float, ...], None] = {}  # each once, however many trials tie there
         for trial in self.ranked(trials):
             costs = self.costs(trial.metrics)
-            if not any(other != costs and all(map(float.__le__, other, costs)) for other in front.values()):
-                front[trial] = costs
-        return list(front)
+            if costs in corners or not any(all(map(operator.le, other, costs)) for other in reversed(corners)):
+                corners[costs] = None
+                front.append(trial)
+            elif len(costs) == 1:
+                break
+        return front
 
     def __str__(self) -> str:
         sides = {"maximize": self.maximize, "minimize": self.minimize}

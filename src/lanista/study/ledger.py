@@ -23,7 +23,8 @@ from lanista.study.study import Study
 from lanista.study.trial import Trial
 from lanista.study.vault import Vault
 
-_RESULTS = "state metrics history fused unfused_reason shared error violation has_weights reprieved_at".split()
+# The state comes last, so that an interrupt cannot leave a duplicate ended with half of them.
+_RESULTS = "metrics history fused unfused_reason shared error violation has_weights reprieved_at state".split()
 
 
 class Ledger:
@@ -248,7 +249,8 @@ class Ledger:
         """Give a trial's results to the duplicates that wait for them."""
         for copy in self._duplicates.get(original.number, ()) if original.has_ended else ():
             if not copy.has_ended:
-                vars(copy).update({name: getattr(original, name) for name in _RESULTS})
+                for name in _RESULTS:
+                    setattr(copy, name, getattr(original, name))
                 self._store.save([copy])
                 self._ended(copy)
 

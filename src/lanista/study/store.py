@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from lanista.errors import LanistaError, UsageError
+from lanista.runtime.startup import without_collection
 from lanista.space.decisions import Categorical, Continuous, Decision, Integer
+from lanista.study.checks import check_decision, check_facts, check_trials
 from lanista.study.folder import storing
 from lanista.study.trial import Trial
 
@@ -29,7 +31,7 @@ _SCHEMA = f"""
     PRAGMA user_version = {FORMAT_VERSION};
     COMMIT;
 """
-_FACTS = {"maximize", "minimize", "seed", "fingerprint", "drifting", "stop_reason", "notes"}
+_IS_OUR_VIEW = "(type = 'view' AND lower(name) IN ('facts', 'decisions', 'trials'))"
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Categorical, Integer, Continuous)}
 
 
@@ -62,10 +64,11 @@ class Contents:
 
 def read(folder: Path) -> Contents | None:
     """The study in `folder` as of one moment, or None if it holds none yet."""
-    if not (folder / DATABASE).is_file():
-        return None
     try:
-        with contextlib.closing(sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)) as database:
+        if not (folder / DATABASE).is_file():
+            return None
+        connection = sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)
+        with contextlib.closing(connection) as database, without_collection():
             database.execute("BEGIN")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
@@ -77,18 +80,33 @@ def read(folder: Path) -> Contents | None:
                 if database.execute("SELECT 1 FROM sqlite_master").fetchone():
                     raise sqlite3.DatabaseError("another program wrote it")
                 return None
-            facts = {name: json.loads(text) for name, text in database.execute("SELECT * FROM facts")}
-            decisions = {
-                name: _KINDS[kind](*_decode(json.loads(text)))
-                for name, kind, text in database.execute("SELECT * FROM decisions")
-            }
-            rows = [json.loads(text) for (text,) in database.execute("SELECT json FROM trials ORDER BY number")]
-            trials = [Trial(**row | {"choices": _decode(row["choices"])}) for row in rows]
-            if (facts and _FACTS - facts.keys()) or any(trial.number != index for index, trial in enumerate(trials)):
-                raise sqlite3.DatabaseError("some of its rows are missing")
-    except (sqlite3.DatabaseError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise LanistaError(f"{folder / DATABASE} cannot be read as a study: {error}") from None
-    return Contents(facts, decisions, trials) if facts else None
+            return _contents(database)
+    except UsageError:
+        raise
+    except (sqlite3.Error, OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LanistaError(f"{folder / DATABASE} cannot be read as a study: {error!s:.300}") from None
+
+
+def _contents(database: sqlite3.Connection) -> Contents | None:
+    # A view or a trigger is a program, which might never end.
+    if database.execute("SELECT 1 FROM sqlite_master WHERE type = 'trigger' OR " + _IS_OUR_VIEW).fetchone():
+        raise ValueError("another program wrote it")
+    facts = {name: json.loads(text) for name, text in database.execute("SELECT * FROM facts")}
+    decisions = {
+        name: check_decision(name, _KINDS[kind](*_decode(json.loads(text))))
+        for name, kind, text in database.execute("SELECT * FROM decisions")
+    }
+    trials: list[Trial] = []
+    texts = database.execute("SELECT json FROM trials ORDER BY number")
+    while some := texts.fetchmany(1000):  # together they parse faster, and share their keys
+        for row in json.loads(f"[{','.join(text for (text,) in some)}]"):
+            row["choices"] = _decode(row["choices"])
+            trials.append(Trial(**row))
+    if not (facts or trials):
+        return None
+    check_facts(facts, len(trials))
+    check_trials(trials, decisions)
+    return Contents(facts, decisions, trials)
 
 
 class Store:
@@ -170,5 +188,5 @@ def _decode(value: Any) -> Any:
     if isinstance(value, dict):
         if "tuple" in value:
             return tuple(map(_decode, value["tuple"]))
-        return {key: _decode(item) for key, item in value["dict"].items()}
+        return {key: _decode(item) if type(item) in (dict, list) else item for key, item in value["dict"].items()}
     return list(map(_decode, value)) if isinstance(value, list) else value

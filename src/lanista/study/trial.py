@@ -1,7 +1,7 @@
 """`Trial`: one candidate and what became of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from lanista.errors import LanistaError
@@ -49,4 +49,7 @@ class Trial:
         return self._restore(self)
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: getattr(self, name) for name in _PUBLIC}
+
+
+_PUBLIC = [one.name for one in fields(Trial) if not one.name.startswith("_")]

@@ -21,11 +21,11 @@ class Vault:
 
     def offer(self, trial: Trial, outcome: Trial, weights: Packed) -> list[Trial]:
         """Keep the weights of `trial`, which ends like `outcome`, if they are worth it. Returns whom they displace."""
-        worth_keeping = self._worth_keeping([*self._kept, outcome])
-        if outcome not in worth_keeping:
+        worth_keeping = None if len(self._kept) < self._keep else self._worth_keeping([*self._kept, outcome])
+        if worth_keeping is not None and outcome not in worth_keeping:
             return []
         self.write(store.weights_file(self._study.path, trial.number), weights)
-        dropped = self._drop_all_but(worth_keeping)
+        dropped = [] if worth_keeping is None else self._drop_all_but(worth_keeping)
         self._kept.append(trial)
         trial.has_weights = True
         return dropped
