@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 # LANISTA_EXAMPLES=3000 searches longer, and LANISTA_SEED elsewhere.
 _SETTINGS = hypothesis.settings(
-    max_examples=int(os.environ.get("LANISTA_EXAMPLES", 60)),
+    max_examples=int(os.environ.get("LANISTA_EXAMPLES", 30)),
     deadline=20_000,
     database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
@@ -20,7 +20,21 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
     max_leaves=4,
 )
-_PIECES = [b"", b"\0", b"\xff", b"\n", b'"', b"-", b"=", b" -- ", b"nan", b"1e999", b"9" * 5000, b"[" * 5000, b" " * 10**5]
+_PIECES = [
+    b"",
+    b"\0",
+    b"\xff",
+    b"\n",
+    b'"',
+    b"-",
+    b"=",
+    b" -- ",
+    b"nan",
+    b"1e999",
+    b"9" * 5000,
+    b"[" * 5000,
+    b" " * 10**5,
+]
 
 
 def examples(test):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import lanista
 from lanista.cli.show import print_json, print_study, study_as_dict
 from lanista.strategies import Evolution, Halving
+from lanista.study.trainee import Trainee
 from lanista.training import saving
 
 
@@ -33,7 +34,7 @@ def search(path, trials):
 def original(tmp_path_factory):
     """With trials that are complete, stopped, duplicates, and one that is paused at a checkpoint."""
 
-    def pause(self, real=lanista.study.trainee.Trainee.stays):
+    def pause(self, real=Trainee.stays):
         if self._ticket.number < 7:
             return real(self)
         self._report(self._news("paused", self._checkpoint()))
@@ -42,7 +43,7 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
     search(folder, 1)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lanista.study.trainee.Trainee, "stays", pause)
+        patch.setattr(Trainee, "stays", pause)
         search(folder, 20)
     assert {trial.state for trial in lanista.load(folder).trials} == {"complete", "stopped", "paused"}
     return folder

@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import loopback_ray
-import psutil
 import pytest
 import torch
 import toys
@@ -25,17 +24,11 @@ from lanista.study.driver import Driver
 
 @pytest.fixture(scope="module")
 def cluster():
-    """A head with no cores for work, and the others by their names."""
+    """A head with no cores for work, and the others by their raylets' process numbers."""
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         nodes = stack.enter_context(loopback_ray.cluster(head_cpus=0))
-        yield nodes, {node.node_id: node for node in (nodes.add(2), nodes.add(1))}
-
-
-def ray_node():
-    """In a worker, the first digits of its node's name."""
-    raylet = next(one for one in psutil.Process().parents() if one.name() == "raylet")
-    return next(int(word[10:16], 16) for word in raylet.cmdline() if word.startswith("--node_id="))
+        yield nodes, {node.all_processes["raylet"][0].process.pid: node for node in (nodes.add(2), nodes.add(1))}
 
 
 def train_on_ray(model, task, parallel):
@@ -67,19 +60,18 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
     nodes, named = cluster
     driver, signs, frozen = os.getpid(), Path().absolute(), nn.Linear(4, 8192).requires_grad_(False)
     doomed_name, doomed = next(iter(named.items()))
-    doomed_digits = int(doomed_name[:6], 16)
 
     def node(outputs, targets):
         """The doomed node's workers take a checkpoint and then stall. Others wait for a worker on the new node."""
         if os.getpid() == driver:
             return 0
-        here = ray_node()
+        here = int(os.environ["RAY_RAYLET_PID"])
         with open(signs / f"{here}-{os.getpid()}.epochs", "a") as log:
             log.write(".")
             epochs = log.tell()
-        if here == doomed_digits:
+        if here == doomed_name:
             time.sleep(1.1 if epochs == 1 else 600)
-        elif f"{here:06x}" in [name[:6] for name in names]:
+        elif here in names:
             toys.wait_until(lambda: len({file.name.split("-")[0] for file in signs.glob("*.epochs")}) == 3, 200)
         return here
 
@@ -90,7 +82,7 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
     def replace_the_node(self, real=Driver._announce):
         """On the main thread, as a node ends with the thread that started it."""
         saved = [int(file.stem.split("-")[1]) for file in self._ledger.study.path.glob("checkpoint-*.safetensors")]
-        stalled = [one for one in saved if self._ledger.study.trials[one].history[0]["node"] == doomed_digits]
+        stalled = [one for one in saved if self._ledger.study.trials[one].history[0]["node"] == doomed_name]
         if len(stalled) == 2 and not checkpoints:
             checkpoints.update(stalled)
             nodes.kill(doomed)
@@ -107,7 +99,7 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
 
     def search(**settings):
         task = toys.task(metrics=[node], epochs=4)
-        rules = {"strategy": Evolution(4, 2), "stopper": Halving(), "weights": InheritedWeights()}
+        rules = {"strategy": Evolution(4, 2), "stopper": Halving(min_epochs=2), "weights": InheritedWeights()}
         study = toys.search(space, task, trials=14, deterministic=True, **rules, **settings)
         curves = [(one.choices, one.state, [epoch["loss"] for epoch in one.history]) for one in study.trials]
         return study, curves
@@ -121,7 +113,7 @@ def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins
     toys.assert_same_weights(spread.best.model(), local.best.model())
     assert len({epoch["node"] for trial in spread.trials for epoch in trial.history} - {0}) == 3
     for number in checkpoints:  # their first epochs were not repeated
-        assert spread.trials[number].history[0]["node"] == doomed_digits
+        assert spread.trials[number].history[0]["node"] == doomed_name
     assert {name.partition("-")[0] for name in fetched} == {"checkpoint", "weights", "frozen"}
     assert len(copies) >= 4 and len(set(copies)) == 3
 

@@ -60,7 +60,8 @@ def tried_on(space: Any, task: Any, sample: Chunk, choose: Choose) -> Builder:
 
 
 def load_weights(model: nn.Module, file: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> None:
-    saving.load_model_state(model.cpu(), saving.unpack(read(file), file.parent, read))
+    with saving.reporting_damage():
+        saving.load_model_state(model.cpu(), saving.unpack(read(file), file.parent, read))
 
 
 def borrow(model: nn.Module, original: nn.Module, names: dict[str, str]) -> None:

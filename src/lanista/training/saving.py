@@ -7,7 +7,7 @@ import json
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -114,14 +114,12 @@ def pack(tree: Any, frozen_apart: bool = False) -> Packed:
 
 def unpack(data: bytes, folder: Path | None = None, read: Callable[[Path], bytes] = Path.read_bytes) -> Any:
     """`folder` is where any frozen weights are, and `read` fetches them."""
-    try:
+    with reporting_damage():
         tensors = safetensors.torch.load(data)
         header = _header(io.BytesIO(data))
         if int(header["format_version"]) > FORMAT_VERSION:
             raise LanistaError("These weights were saved by a newer Lanista. Upgrade to read them.")
         tree = json.loads(header["tree"])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise LanistaError(f"The saved weights are damaged, or were not saved by Lanista: {error!r}") from None
 
     def decode(item: Any) -> Any:
         if not isinstance(item, dict):
@@ -140,7 +138,16 @@ def unpack(data: bytes, folder: Path | None = None, read: Callable[[Path], bytes
             return {key: decode(value) for key, value in content}
         return (list if kind == "list" else tuple)(map(decode, content))
 
-    return decode(tree)
+    with reporting_damage():
+        return decode(tree)
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise LanistaError(f"The saved weights are damaged, or were not saved by Lanista: {error!r:.300}") from None
 
 
 def _header(file: BinaryIO) -> dict[str, str]:
@@ -151,7 +158,7 @@ def files_needed(file: BinaryIO) -> list[str]:
     """The frozen weights that a file refers to. None if it is damaged."""
     try:
         return _header(file)["needs"].split()
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
         return []
 
 
