@@ -108,6 +108,19 @@ def test_waiting_for_a_verdict_does_not_count_against_the_time_limit():
     assert lanista.load("run").summary == "2 complete"
 
 
+def test_compiling_kernels_does_not_count_against_the_time_limit():
+    def compiler(outputs, targets):
+        from numba.core.compiler_lock import global_compiler_lock
+
+        with global_compiler_lock:
+            time.sleep(1.5)
+        return 0
+
+    task = toys.task(metrics=[compiler], epochs=1)
+    assert warm.run(lambda: toys.search(problem=task, trials=1, fuse="always", trial_timeout=1, path="run")) == 0
+    assert lanista.load("run").best.fused
+
+
 def test_a_killed_workers_trial_goes_on_from_its_checkpoint():
     def epoch_counter(outputs, targets):
         saving.Checkpointer.is_due = True

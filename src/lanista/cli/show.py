@@ -76,7 +76,7 @@ def print_study(study: Study, top: int) -> None:
         say(line)
     for line in _counted("failed", (trial.error and _headline(trial.error) for trial in study.trials)):
         say(line)
-    timings: collections.Counter[str] = collections.Counter()
+    timings: Any = collections.Counter()
     for trial in study.trials:
         for activity, seconds in trial.timings.items():
             timings[activity] += seconds

@@ -13,7 +13,7 @@ from lanista.study.trial import State, Trial
 _NONE = type(None)
 _REQUIRED = {"maximize": list, "minimize": list, "seed": int, "fingerprint": dict, "drifting": list, "notes": list}
 _OPTIONAL = {"one_shot": dict, "inputs": list, "suspects": dict, "has_killers": bool}
-_TYPES = {
+_TYPES: dict[str, set[type]] = {
     "number": {int},
     "state": {str},
     **{name: {dict} for name in ("choices", "metrics", "timings", "measures")},

@@ -108,10 +108,11 @@ class Hand:
     def __init__(self, custody: Custody, is_driver: bool = False) -> None:
         self.is_driver, self._custody, self._ledger = is_driver, custody, custody.ledger
         self.held: dict[int, float] = {}
-        """When each began, moved on by any time that it has waited for a verdict."""
+        """When each began, moved on by any time that it has waited for a verdict or for the compiler."""
         self.peak = 0
         """The most that it has held at once since it last held none."""
         self._waiting: dict[int, float] = {}
+        self._compiling_since: float | None = None
 
     def claim(self, most_running: float = math.inf) -> Ticket | None:
         custody = self._custody
@@ -150,10 +151,19 @@ class Hand:
                     self._waiting[number] = now
             return outlook
 
-    def overdue(self) -> set[int]:
-        limit, now = self._custody.time_limit or math.inf, time.monotonic()
+    def note_compiling(self, is_compiling: bool) -> None:
+        """A machine's first trials compile kernels, which may take longer than any of them trains."""
         with self._ledger.changed:
-            return {number for number, start in self.held.items() if self._waiting.get(number, now) - start > limit}
+            now = time.monotonic()
+            for number in self.held.keys() - self._waiting.keys():
+                self.held[number] += now - (self._compiling_since or now)
+            self._compiling_since = now if is_compiling else None
+
+    @property
+    def is_overdue(self) -> bool:
+        with self._ledger.changed:
+            limit, now = self._custody.time_limit or math.inf, self._compiling_since or time.monotonic()
+            return any(self._waiting.get(number, now) - start > limit for number, start in self.held.items())
 
     def lose(self, worker: Worker, was_overdue: bool) -> None:
         """Its process has ended, by itself or for passing the time limit."""

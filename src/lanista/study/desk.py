@@ -1,6 +1,7 @@
 """The two ends of the line between a search and one worker. Nothing passes by way of a shared file system."""
 
 import dataclasses
+import importlib
 import math
 import threading
 import time
@@ -31,7 +32,7 @@ class Desk:
     def __init__(self, crew: "Crew", custody: Custody, worker: Worker, gpu: str | None) -> None:
         self.is_alive, self.is_ready, self.gpu, self.opened_at = True, False, gpu, time.monotonic()
         self._crew, self._ledger, self._worker, self._hand = crew, custody.ledger, worker, Hand(custody)
-        self._is_closing = self._was_overdue = False
+        self._time_limit, self._is_closing, self._was_overdue = custody.time_limit or math.inf, False, False
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -71,6 +72,12 @@ class Desk:
             if self._hand.held:
                 self._ledger.changed.wait(0.1)
 
+    def has_time_limit(self) -> bool:
+        return self._time_limit < math.inf
+
+    def note_compiling(self, is_compiling: bool) -> None:
+        self._hand.note_compiling(is_compiling)
+
     def cannot_start(self, cause: str) -> None:
         self._crew.failed_to_start(self, f"a worker could not load it ({cause})", will_recur=True)
         self.dismiss()
@@ -80,7 +87,7 @@ class Desk:
 
     def enforce_time_limit(self) -> None:
         with self._ledger.changed:
-            if self._was_overdue or not self._hand.overdue():
+            if self._was_overdue or not self._hand.is_overdue:
                 return
             self._was_overdue = True
         self._worker.kill()
@@ -145,6 +152,29 @@ class _Line:
         return content
 
 
+def _keep_warming_up_off_the_clock(desk: Any, problem: Problem) -> None:
+    importlib.import_module("torch._dynamo")  # an optimizer's first step would
+    if not problem.backends.fuse:
+        return
+    from numba.core import event
+
+    class Compiling(event.Listener):
+        depth = 0
+
+        def on_start(self, _: Any) -> None:
+            self.depth += 1
+            if self.depth == 1:
+                desk.note_compiling(True)
+
+        def on_end(self, _: Any) -> None:
+            self.depth -= 1
+            if not self.depth:
+                desk.note_compiling(False)
+
+    importlib.import_module("lanista.fusion.compiled.learner")
+    event.register("numba:compiler_lock", Compiling())
+
+
 def work(desk: Any, payload: Path, cores: int | None, threads_each: int | None, device: Any) -> None:
     """A worker's life. `cores` is how many the search uses on its machine: by default, all."""
     try:
@@ -155,6 +185,8 @@ def work(desk: Any, payload: Path, cores: int | None, threads_each: int | None, 
     problem = dataclasses.replace(problem, backends=dataclasses.replace(problem.backends, device=device))
     try:
         feed = Feed(problem.task, problem.seed) if isinstance(problem.task, Task) else None
+        if feed is not None and desk.has_time_limit():
+            _keep_warming_up_off_the_clock(desk, problem)
         with borrowed(device), KernelThreads(1) as threads:
             runner = Runner(problem, feed, _Line(desk, problem), threads, cores or core_count())
             runner.cores_per_trial = runner.cores_per_trial or threads_each

@@ -33,7 +33,8 @@ class Status:
         """It looks only at what may have changed, as a study can have a million trials."""
         new = self._study.trials[self._seen :]
         self._seen += len(new)
-        watched, self._unfinished, ended = self._unfinished + new, [], []
+        ended: list[Trial] = []
+        watched, self._unfinished = self._unfinished + new, []
         for trial in watched:
             (ended if trial.has_ended else self._unfinished).append(trial)
         self._ended.update(trial.state for trial in ended)
