@@ -39,8 +39,8 @@ def by_hand(problem: Problem, assignment: Assignment) -> np.ndarray:
     for node in np.flatnonzero((chosen >= 0) & (where[problem.unit] != chosen))[:1]:
         raise UsageError(f"node {names[node]} is not on the device of the rest of its colour class.")
     _spread(problem, where)
-    for node in np.flatnonzero(~problem.graph.allowed[problem.unit, where[problem.unit]])[:1]:
-        raise UsageError(f"node {names[node]}, or one of its colour class, cannot run on an accelerator.")
+    for node in np.flatnonzero(~problem.operations.graph.allowed[np.arange(len(names)), where[problem.unit]])[:1]:
+        raise UsageError(f"node {names[node]} cannot run on an accelerator.")
     return where
 
 

@@ -70,6 +70,7 @@ class Latency(Timed):
         graph = self._calls
         order = graph.order()
         graph, units = graph.contracted(np.argsort(order)), self.unit[order]
+        graph = dataclasses.replace(graph, allowed=self.graph.allowed[units])
         bound = float(graph.remaining(graph.work).max())
         pays = graph.is_accelerator
         if pays.all() or not pays.any():
@@ -94,6 +95,6 @@ class Latency(Timed):
 def _dearest_path(graph: Graph, cost: np.ndarray) -> list[int]:
     remaining, (sources, readers, _) = graph.remaining(cost), graph.edges
     path = [int(remaining.argmax())]
-    while len(later := readers[(sources == path[-1]) & (readers > path[-1])]):
+    while len(path) <= _LONGEST_PATH and len(later := readers[(sources == path[-1]) & (readers > path[-1])]):
         path.append(int(later[remaining[later].argmax()]))
     return path

@@ -1,6 +1,7 @@
 """`Problem`: what every method sees. Its subclasses are the built-in judges."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,7 +53,11 @@ class Problem(abc.ABC):
         flow = operations.flow.contracted(self.unit)
         if (flow.edges[0] > flow.edges[1]).any() or len(flow) < len(self.unit):
             self.unit = np.argsort(flow.order())[self.unit]
-        self.graph, self.flow = operations.graph.contracted(self.unit), operations.flow.contracted(self.unit)
+        graph, flow = operations.graph.contracted(self.unit), operations.flow.contracted(self.unit)
+        # A unit is kept off devices that could not hold it even alone, unless that is all of them.
+        holds = graph.allowed & (graph.size[:, None] <= graph.capacity)
+        allowed = np.where(holds.any(1, keepdims=True), holds, graph.allowed)
+        self.graph, self.flow = (dataclasses.replace(one, allowed=allowed) for one in (graph, flow))
 
     @abc.abstractmethod
     def score(self, where: np.ndarray) -> float:

@@ -23,7 +23,7 @@ def _shared_out(graph: Graph) -> float:
     """The largest load is at least any weighted mean of the loads, to which a node adds at least its cheapest."""
     time = np.where(graph.allowed, graph.time, np.inf)
     speeds, bounds = 1 / np.maximum(graph.time.sum(0), 1e-300), []
-    for bias in np.geomspace(1 / 64, 64, 25):
+    for bias in 4.0 ** np.array([*np.arange(-3, 3.1, 0.25), 6, 12]):
         weights = speeds * np.where(graph.is_accelerator, 1.0, bias)
         bounds.append((time * (weights / weights.sum())).min(1).sum())
     return float(max(bounds))

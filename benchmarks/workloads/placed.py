@@ -1,0 +1,88 @@
+"""The three models of Mirhoseini et al. (2017), profiled on the meta device, and the machine that they used."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+import lanista
+from lanista.planning import Cluster, Device, Link
+
+WIDTH, STEPS, FLOPS, LAUNCH = 1024, 40, 2e12, 0.01
+"""FLOPS is about what one GPU of a Tesla K80 sustains. LAUNCH is the ms that it takes to start an operation."""
+
+
+class Unrolled(nn.Module):
+    """Layers of LSTM cells, unrolled, so that each cell at each step is an operation."""
+
+    def __init__(self, words, layers, width, extra=0):
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.cells = nn.ModuleList(nn.LSTMCell(width + extra * (not layer), width) for layer in range(layers))
+
+    def forward(self, tokens, states, *fed):
+        x = torch.cat([self.embedding(tokens), *fed], 1) if fed else self.embedding(tokens)
+        for layer, cell in enumerate(self.cells):
+            states[layer] = cell(x, states[layer])
+            x = states[layer][0]
+        return x
+
+
+class LanguageModel(nn.Module):
+    """Two layers of 2048, after Zaremba et al. (2014)."""
+
+    def __init__(self, words=10_000, width=2 * WIDTH):
+        super().__init__()
+        self.rnn, self.softmax = Unrolled(words, 2, width), nn.Linear(width, words)
+
+    def forward(self, tokens):
+        states, loss = [None, None], 0
+        for step in range(STEPS):
+            logits = self.softmax(self.rnn(tokens[:, step], states))
+            loss = loss + nn.functional.cross_entropy(logits, tokens[:, step + 1])
+        return loss
+
+
+class Translator(nn.Module):
+    """Two layers each way, with attention. The decoder is not fed the attention's result, as in the paper's figure."""
+
+    def __init__(self, words=32_000):
+        super().__init__()
+        self.encoder, self.decoder = Unrolled(words, 2, WIDTH), Unrolled(words, 2, WIDTH)
+        self.query, self.combine = nn.Linear(WIDTH, WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.softmax = nn.Linear(WIDTH, words)
+
+    def forward(self, source, target):
+        states, loss = [None, None], 0
+        memory = torch.stack([self.encoder(source[:, step], states) for step in range(STEPS)], 1)
+        for step in range(STEPS):
+            hidden = self.decoder(target[:, step], states)
+            weights = torch.bmm(memory, self.query(hidden)[:, :, None]).softmax(1)
+            context = torch.bmm(weights.mT, memory)[:, 0]
+            logits = self.softmax(self.combine(torch.cat([hidden, context], 1)).tanh())
+            loss = loss + nn.functional.cross_entropy(logits, target[:, step + 1])
+        return loss
+
+
+def profile_of(name):
+    from torchvision.models import inception_v3
+
+    with torch.device("meta"):
+        tokens = torch.zeros(64, STEPS + 1, dtype=torch.long)
+        model, example = {
+            "rnnlm": lambda: (LanguageModel(), tokens),
+            "nmt": lambda: (Translator(), (tokens, tokens.clone())),
+            "inception": lambda: (inception_v3(aux_logits=False, init_weights=False), torch.zeros(32, 3, 299, 299)),
+        }[name]()
+    profile = lanista.profile(model, example, flops=FLOPS)
+    nodes = [
+        dataclasses.replace(node, forward=node.forward + LAUNCH, backward=node.backward + LAUNCH * bool(node.backward))
+        for node in profile.nodes
+    ]
+    return dataclasses.replace(profile, nodes=nodes)
+
+
+def machine(accelerators, memory="12GB", bandwidth="6GB/s"):
+    """K80s on PCIe, and a CPU a sixth as fast, which is the ratio of the paper's single-device times."""
+    devices = [Device(memory)] * accelerators + [Device("50GB", speed=1 / 6, kind="cpu")]
+    return Cluster(devices, Link(bandwidth, "50us"))
