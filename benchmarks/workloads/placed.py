@@ -65,14 +65,17 @@ class Translator(nn.Module):
 
 
 def profile_of(name):
-    from torchvision.models import inception_v3
+    from torchvision import models
 
     with torch.device("meta"):
         tokens = torch.zeros(64, STEPS + 1, dtype=torch.long)
+        plain = {"aux_logits": False, "init_weights": False}
         model, example = {
             "rnnlm": lambda: (LanguageModel(), tokens),
             "nmt": lambda: (Translator(), (tokens, tokens.clone())),
-            "inception": lambda: (inception_v3(aux_logits=False, init_weights=False), torch.zeros(32, 3, 299, 299)),
+            "inception": lambda: (models.inception_v3(**plain), torch.zeros(32, 3, 299, 299)),
+            "googlenet": lambda: (models.googlenet(**plain), torch.zeros(64, 3, 224, 224)),
+            "resnet": lambda: (models.resnet18(), torch.zeros(64, 3, 224, 224)),
         }[name]()
     profile = lanista.profile(model, example, flops=FLOPS)
     nodes = [

@@ -45,7 +45,7 @@ def _partition(search: Search, devices: np.ndarray) -> None:
     speeds = 1 / np.maximum(graph.time.sum(0)[devices], 1e-300)
     room = np.minimum(graph.capacity[devices], graph.size.sum())
     for weights, shares in ((graph.work, speeds), (graph.size, room)):
-        for imbalance in (0.01, 0.05, 0.2):
+        for imbalance in (0.01, 0.03, 0.1, 0.2, 0.35, 0.5):
             source, target, strategy = scotchpy.Graph(), scotchpy.Arch(), scotchpy.Strat()
             source.build(verttab=starts, edgetab=neighbours, velotab=whole(weights), edlotab=whole(bonds))
             target.cmpltw(whole(shares))

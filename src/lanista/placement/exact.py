@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from lanista.errors import UsageError
+from lanista.placement.baselines import cut_in_runs
 from lanista.placement.problem import UNFIT, Problem
 from lanista.placement.search import Search
 
@@ -17,6 +18,7 @@ def exact(search: Search) -> None:
                 f"{len(graph)} nodes on {graph.devices} devices have too many placements to try them all. "
                 "Use the default method, which says how far from the best it may be."
             )
+        cut_in_runs(search, np.arange(len(search.problem.graph)))
         integer_program(search, search.seconds_left)
 
 

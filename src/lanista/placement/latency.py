@@ -36,40 +36,51 @@ class Latency(Timed):
             held=np.zeros(graph.devices),
         )
 
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return self._calls.order()
+
     def legal(self, where: np.ndarray) -> np.ndarray:
         """If calls wait for each other: a unit that would close a cycle or overfill one joins another, or a CPU."""
-        where, graph = super().legal(where), self.graph
+        where, allowed = super().legal(where), self.graph.allowed.copy()
         if self.timed(where)[0] < np.inf:
             return where
-        pays, room, allowed = graph.is_accelerator.tolist(), graph.capacity.tolist(), graph.allowed.tolist()
-        devices, placed, sizes = chain.turns(graph, False), where.tolist(), graph.size.tolist()
-        # Bit masks: of the calls that each call waits for, and of those that a reader of each unit would wait for.
-        waits, calls, latest = [0] * graph.devices, [0] * len(graph), devices[0]
-        for unit, inputs in enumerate(self.flow.inputs):
-            direct = functools.reduce(int.__or__, (calls[source] for source in inputs), 0)
-            barred = functools.reduce(int.__or__, (waits[one] for one in devices if direct >> one & 1), 0)
-            for source in inputs:
-                barred |= 0 if pays[placed[source]] else calls[source]
-            for device in (placed[unit], latest, *devices):
+        while True:
+            placed, stuck = self._untangled(where.tolist(), allowed.tolist())
+            if self.graph.is_accelerator.all() or not allowed[stuck][:, self.graph.is_accelerator].any():
+                return np.array(placed)
+            # These have operations both before and after another call. On a CPU each is a task of its own.
+            allowed[stuck] = ~self.graph.is_accelerator
+
+    def _untangled(self, where: list[int], allowed: list[list[bool]]) -> tuple[list[int], list[int]]:
+        """A unit is placed at its first operation. Also returns the units for which that proved a mistake."""
+        graph, inputs, units = self.graph, self._calls.inputs, self.unit.tolist()
+        pays, room, sizes = graph.is_accelerator.tolist(), graph.capacity.tolist(), graph.size.tolist()
+        devices, placed, stuck = chain.turns(graph, False), set[int](), []
+        # Bit masks: of the calls that each call waits for, and of those that a reader of each operation would.
+        waits, calls, latest = [0] * graph.devices, [0] * len(units), devices[0]
+        for node in self._order.tolist():
+            unit, direct, barred = units[node], 0, 0
+            for source in inputs[node]:
+                direct |= calls[source]
+                barred |= 0 if pays[where[units[source]]] else calls[source]
+            barred = functools.reduce(int.__or__, (waits[one] for one in devices if direct >> one & 1), barred)
+            for device in (where[unit], latest, *devices) if unit not in placed else ():
                 if allowed[unit][device] and sizes[unit] <= room[device] and not barred >> device & 1:
-                    placed[unit], room[device] = device, room[device] - sizes[unit]
+                    where[unit], room[device] = device, room[device] - sizes[unit]
                     break
-            device, calls[unit] = placed[unit], direct
-            if pays[device]:
-                latest, calls[unit], news = device, 1 << device, (direct | barred) & ~(1 << device)
+            placed.add(unit)
+            device, calls[node] = where[unit], direct
+            if barred >> device & 1:
+                stuck.append(unit)
+            elif pays[device]:
+                latest, calls[node], news = device, 1 << device, (direct | barred) & ~(1 << device)
                 waits = [mask | news * (one == device or mask >> device & 1) for one, mask in enumerate(waits)]
-        if self.timed(np.array(placed))[0] == np.inf and not all(pays):
-            # Some colour has operations both before and after others. On a CPU they are tasks of their own.
-            sources, readers, _ = graph.edges
-            spanning = np.isin(np.arange(len(graph)), [sources[sources > readers], readers[sources > readers]])
-            return np.where(spanning, devices[-1], placed)
-        return np.array(placed)
+        return where, stuck
 
     def lower_bound(self) -> float:
         """A call holds one run of any path, so the best split of a path alone, on the best devices, is a bound."""
-        graph = self._calls
-        order = graph.order()
-        graph, units = graph.contracted(np.argsort(order)), self.unit[order]
+        graph, units = self._calls.contracted(np.argsort(self._order)), self.unit[self._order]
         graph = dataclasses.replace(graph, allowed=self.graph.allowed[units])
         bound = float(graph.remaining(graph.work).max())
         pays = graph.is_accelerator

@@ -106,7 +106,6 @@ def place_profile(profile: Profile, cluster: Cluster, *, judge: Any = None, **op
     if not callable(judge) and judge not in (None, "step", *_MODELS):
         raise UsageError(f"A profile is judged by step, throughput, latency or a function, not by {judge!r}.")
     step = Step(profile, cluster)
-    problem = _MODELS[judge](step.with_headroom()) if isinstance(judge, str) and judge != "step" else step
 
     def measured(where: np.ndarray) -> float:
         value = judge(step.plan(where))
@@ -114,9 +113,16 @@ def place_profile(profile: Profile, cluster: Cluster, *, judge: Any = None, **op
             raise UsageError(f"A judge must return a time in ms above 0, or math.inf for a failure, not {value!r}.")
         return float(value)
 
-    search, bound = _solve(problem, settings, began, measured if callable(judge) else None)
-    where = search.best[problem.unit]
-    if step.score(where) >= UNFIT:
+    # The load and latency models count only what nodes keep, so room is left for what the simulator finds besides.
+    capacity, reserve = step.graph.capacity, 0.0
+    for _ in range(4):
+        problem = _MODELS[judge](step.reserving(reserve)) if isinstance(judge, str) and judge != "step" else step
+        start = time.monotonic() if reserve else began
+        search, bound = _solve(problem, settings, start, measured if callable(judge) else None)
+        if step.score(where := search.best[problem.unit]) < UNFIT:
+            break
+        reserve += 1.5 * float((step.memory(where) - capacity).max())
+    else:
         raise _no_fit(step, where, settings.method)
     plan, note = step.plan(where), f"Placed by the method {settings.method}"
     if callable(judge):
@@ -221,8 +227,6 @@ def _cores() -> int:
 
 def _no_fit(problem: Problem, nearest: np.ndarray, method: str) -> NoFit:
     advice = ["the default method"] * (method != "search")
-    if not len(nearest):
-        return NoFit("No placement was found that fits: the integer program has no solution within its time.")
     memory, capacity = problem.memory(nearest), problem.graph.capacity
     device = int((memory / capacity).argmax())
     needed, available = float(memory[device]), float(capacity[device])

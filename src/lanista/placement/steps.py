@@ -71,11 +71,10 @@ class Step(Timed):
         ]
         return Operations(names, kinds, labels, whole, bare.with_nets(nets, prices), np.arange(len(size)), ties)
 
-    def with_headroom(self) -> Operations:
-        """For the models that count only what nodes keep: room is left for the most that one needs while it runs."""
-        graph, costs = self.operations.graph, self._costs
-        passing = (costs[kernels.SCRATCH] + 3 * costs[kernels.OUTPUT]).max()
-        graph = dataclasses.replace(graph, capacity=np.maximum(graph.capacity - passing, graph.capacity / 2))
+    def reserving(self, memory: float) -> Operations:
+        """With that much less on each device."""
+        graph = self.operations.graph
+        graph = dataclasses.replace(graph, capacity=np.maximum(graph.capacity - memory, graph.capacity / 4))
         flow = dataclasses.replace(self.operations.flow, capacity=graph.capacity, is_accelerator=graph.is_accelerator)
         return dataclasses.replace(self.operations, graph=graph, flow=flow)
 

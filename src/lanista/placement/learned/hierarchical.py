@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lanista.placement.graph import sums
-from lanista.placement.learned.learner import Learner, adam, descend, floats, reinforce
+from lanista.placement.learned.learner import Adam, Learner, floats, reinforce
 from lanista.placement.learned.sequence import WIDTH, Translator, kinds_of, shares, sizes_of
 from lanista.placement.problem import Problem
 
@@ -41,7 +41,7 @@ class HierarchicalPlacer(Learner):
         self._own, inputs = floats(np.hstack([own, surroundings])), self._features.shape[1]
         self._grouper = nn.Sequential(nn.Linear(inputs, WIDTH), nn.Tanh(), nn.Linear(WIDTH, self._count))
         self._placer = Translator(inputs + 2 + 2 * self._count, graph.devices)
-        self._optimizers = adam(self._grouper, 1e-3), adam(self._placer, 3e-3)
+        self._optimizers = Adam(self._grouper, 1e-3), Adam(self._placer, 3e-3)
 
     def _group_logits(self) -> torch.Tensor:
         # Sharp, so that like operations start in one group: were each in its own, every placement would be as bad.
@@ -62,7 +62,5 @@ class HierarchicalPlacer(Learner):
 
     def learn(self, advantages: np.ndarray, entropy: float) -> None:
         grouper, placer = self._optimizers
-        descend(
-            placer, reinforce(self._placer(self._described, self._taken), self._taken, advantages[:, None], entropy)
-        )
-        descend(grouper, reinforce(self._group_logits()[None], self._groups, advantages[:, None], 0.0))
+        placer.descend(reinforce(self._placer(self._described, self._taken), self._taken, advantages[:, None], entropy))
+        grouper.descend(reinforce(self._group_logits()[None], self._groups, advantages[:, None], 0.0))

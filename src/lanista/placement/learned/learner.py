@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from lanista.exploration.policy import logit_gradients
 from lanista.placement.problem import UNFIT, Problem
 from lanista.placement.search import Search
 from lanista.runtime.seeding import private_generators
-from lanista.runtime.startup import without_loading_dynamo
 
 BATCH, SLOW_BATCH = 16, 4
 LATE = 0.5
@@ -57,18 +57,22 @@ def reinforce(logits: Tensor, taken: np.ndarray, advantages: np.ndarray, entropy
     return -(logits * floats(logit_gradients(chances, taken, advantages, entropy))).sum() / len(taken)
 
 
-def adam(network: nn.Module, rate: float) -> torch.optim.Adam:
-    with without_loading_dynamo():
-        return torch.optim.Adam(network.parameters(), rate, fused=True)
+class Adam:
+    """With clipping. The step of `torch.optim.Adam` imports the compiler, which takes longer than many a training."""
 
+    def __init__(self, network: nn.Module, rate: float) -> None:
+        self.rate, self._weights = rate, list[Tensor](network.parameters())
+        self._means, self._squares = ([torch.zeros_like(weight) for weight in self._weights] for _ in range(2))
+        self._steps = [torch.zeros((), dtype=torch.float32) for _ in self._weights]
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        parameter.grad = None
-    loss.backward()
-    nn.utils.clip_grad_norm_(parameters, 1.0)
-    optimizer.step()
+    def descend(self, loss: Tensor) -> None:
+        gradients = torch.autograd.grad(loss, self._weights)
+        length = max(1.0, float(nn.utils.get_total_norm(gradients)))
+        clipped = [(gradient / length).contiguous() for gradient in gradients]
+        settings: dict[str, Any] = {"lr": self.rate, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+        state = self._means, self._squares, list[Tensor](), self._steps
+        with torch.no_grad():
+            adam(self._weights, clipped, *state, fused=True, amsgrad=False, maximize=False, **settings)
 
 
 class Costs:
@@ -94,7 +98,7 @@ class Costs:
 
 class Learner(abc.ABC):
     entropy = 0.01
-    """The bonus at first. It falls to nothing."""
+    """The bonus at first."""
     memory = 0.3
     """Of the moving average."""
 
@@ -109,7 +113,8 @@ class Learner(abc.ABC):
     def learn(self, advantages: np.ndarray, entropy: float) -> None:
         """From the latest sample."""
 
-    def rounds(self, search: Search) -> Iterator[None]:
+    def rounds(self, search: Search, settles: bool = True) -> Iterator[None]:
+        """Unless it `settles`, the bonus for entropy stays, and it goes on exploring."""
         costs = Costs(self.memory)
         while not search.is_over or not search.samples:
             count = int(min(SLOW_BATCH if search.judge else BATCH, search.most_samples - search.samples))
@@ -117,7 +122,7 @@ class Learner(abc.ABC):
                 rows = self.sample(count, search.rng)
             advantages = costs.advantages(search.scores(map(self.problem.legal, rows)), search.progress)
             with own_torch():
-                self.learn(advantages, self.entropy * max(0.0, 1 - 1.25 * search.progress))
+                self.learn(advantages, self.entropy * max(0.0, 1 - 1.25 * search.progress * settles))
             yield
 
     def train(self, search: Search) -> None:

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.placement.grouping import colocated
-from lanista.placement.learned.learner import Learner, adam, banning, descend, floats, reinforce, seeded
+from lanista.placement.learned.learner import Adam, Learner, banning, floats, reinforce, seeded
 from lanista.placement.learned.sequence import shares
 from lanista.placement.placer import problem_of
 from lanista.placement.problem import Problem
 from lanista.placement.search import Search
 from lanista.planning.files import PathLike
 
-_WIDTH, _ROUNDS, _OF_GROUP, _OF_DEVICE = 32, 2, 12, 14
+_WIDTH, _ROUNDS, _OF_GROUP, _OF_DEVICE = 32, 2, 14, 14
 _EPOCHS, _CLIP, _RATE = 3, 0.2, 3e-3
 _FORMAT = {"format": "lanista placement network", "version": "1"}
 
@@ -59,10 +59,12 @@ class GraphNetwork:
         problems, count = [problem_of(example) for example in examples], whole_number("samples", samples)
         if not problems:
             raise UsageError("Training needs at least one example.")
-        optimizer, seed = adam(self.layers, _RATE), whole_number("seed", seed, 0)
-        lessons = (GraphPlacer(one, self, optimizer).rounds(Search(one, math.inf, count, seed)) for one in problems)
+        optimizer, seed = Adam(self.layers, _RATE), whole_number("seed", seed, 0)
+        searches = [Search(problem, math.inf, count, seed) for problem in problems]
+        lessons = [_Lesson(search.problem, self, optimizer).rounds(search, settles=False) for search in searches]
         for _ in itertools.zip_longest(*lessons):
-            pass
+            # It must end near what suits them all, and not at what suited the last.
+            optimizer.rate = _RATE * (1.02 - searches[0].progress)
         return self
 
     def save(self, path: PathLike) -> None:
@@ -84,12 +86,13 @@ class GraphNetwork:
 
 
 class GraphPlacer(Learner):
-    entropy, memory = 0.02, 0.0
+    entropy, memory, sureness = 0.02, 0.0, (5.0, 0.7)
 
-    def __init__(self, problem: Problem, network: GraphNetwork, optimizer: Any = None) -> None:
+    def __init__(self, problem: Problem, network: GraphNetwork, optimizer: Adam | None = None) -> None:
         super().__init__(problem)
-        self._layers, self._optimizer = network.layers, optimizer or adam(network.layers, _RATE)
-        self._group = colocated(problem)
+        self._layers, self._optimizer = network.layers, optimizer or Adam(network.layers, _RATE)
+        groups = colocated(problem)
+        self._group = np.argsort(problem.flow.contracted(groups).by_urgency())[groups]
         graph, flow = problem.graph.contracted(self._group), problem.flow.contracted(self._group)
         # The unit of time is what the work would take if every device were busy.
         self._graph, unit = graph, 1 / (1 / np.maximum(graph.time.sum(0), 1e-30)).sum()
@@ -101,6 +104,11 @@ class GraphPlacer(Learner):
         remaining, self._grain = flow.remaining(work), work + work.mean() + 1e-9
         facts = [work, before, self._bonds.sum(1) - before, graph.size / graph.capacity.min(), remaining]
         facts += [self._reads.sum(0), self._reads.sum(1), work / self._grain, before / self._grain]
+        earliest = np.zeros(len(graph))
+        for group, inputs in enumerate(self._reads):
+            earliest[group] = (inputs * (earliest + work))[:group].max(initial=0.0)
+        slack = np.maximum(0.0, remaining.max() - earliest - remaining) / self._grain
+        facts += [slack, slack < 1e-6]
         facts += [np.cumsum(shares(work)), remaining.max() / (work.sum() or 1.0), problem.objective == "throughput"]
         features = np.log1p(np.column_stack(np.broadcast_arrays(*facts)))
         self._described = floats(features), floats(shares(self._reads)), floats(shares(self._reads.T))
@@ -111,7 +119,9 @@ class GraphPlacer(Learner):
         on = np.zeros((count, len(graph), graph.devices))
         (load, held, free), ends = np.zeros((3, count, graph.devices)), np.zeros((count, len(graph)))
         states = np.zeros((count, len(graph), graph.devices, _OF_DEVICE), np.float32)
-        noise = floats(rng.gumbel(size=on.shape)) + self._bans
+        # Samples run from sure to bold, so that what it knows is tried at once, and it still explores.
+        self._sureness = floats(np.geomspace(*self.sureness, count))[:, None, None]
+        noise = floats(rng.gumbel(size=on.shape)) / self._sureness + self._bans
         for group, (time, grain) in enumerate(zip(self._time, self._grain, strict=True)):
             near, inputs = self._bonds[group] @ on, np.flatnonzero(self._reads[group, :group])
             moved = near.sum(1, keepdims=True) - near
@@ -136,9 +146,17 @@ class GraphPlacer(Learner):
         """PPO's clipped objective is REINFORCE with each advantage times its ratio, or nothing once that is clipped."""
         taken, first = torch.from_numpy(self._taken)[..., None], None
         for _ in range(_EPOCHS):
-            logits = self._layers.logits(self._layers.groups(*self._described), self._states) + self._bans
+            logits = (
+                self._layers.logits(self._layers.groups(*self._described), self._states) * self._sureness + self._bans
+            )
             chosen = logits.detach().log_softmax(-1).gather(-1, taken)[..., 0].numpy()
             first = chosen if first is None else first
             ratios, gains = np.exp(chosen - first), advantages[:, None]
             weights = np.where(np.sign(gains) * (ratios - 1) > _CLIP, 0.0, gains * np.minimum(ratios, 3))
-            descend(self._optimizer, reinforce(logits, self._taken, weights, entropy))
+            self._optimizer.descend(reinforce(logits, self._taken, weights, entropy))
+
+
+class _Lesson(GraphPlacer):
+    """One of many graphs. The network must stay unsure enough to explore on the next."""
+
+    entropy, sureness = 0.15, (1.0, 1.0)

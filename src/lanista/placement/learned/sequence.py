@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lanista.placement.graph import Graph, sums
 from lanista.placement.grouping import colocated
-from lanista.placement.learned.learner import Learner, adam, banning, descend, floats, reinforce
+from lanista.placement.learned.learner import Adam, Learner, banning, floats, reinforce
 from lanista.placement.problem import Problem
 
 WIDTH, _MOST_KINDS = 48, 48
@@ -81,7 +81,7 @@ class SequencePlacer(Learner):
         kinds = shares(sums(self._group, kinds_of(problem), len(graph)))
         self._features = floats(np.hstack([kinds, sizes_of(graph), adjacency, adjacency.T]))[None]
         self._bans, self._network = banning(graph.allowed), Translator(self._features.shape[-1], graph.devices)
-        self._optimizer = adam(self._network, 3e-3)
+        self._optimizer = Adam(self._network, 3e-3)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         self._taken = self._network.sample(self._features, self._bans, count, rng)
@@ -89,4 +89,4 @@ class SequencePlacer(Learner):
 
     def learn(self, advantages: np.ndarray, entropy: float) -> None:
         logits = self._network(self._features, self._taken) + self._bans
-        descend(self._optimizer, reinforce(logits, self._taken, advantages[:, None], entropy))
+        self._optimizer.descend(reinforce(logits, self._taken, advantages[:, None], entropy))
