@@ -3,14 +3,15 @@
 python -m benchmarks.placements default DATA CHECKER [--only throughput] [--cold]
 python -m benchmarks.placements methods DATA CHECKER [--only latency] [--methods rl,graph] [--samples 4000]
 python -m benchmarks.placements altered DATA CHECKER
-python -m benchmarks.placements paper [--only nmt] [--samples 16000]
-python -m benchmarks.placements transfer [--only nmt] [--seeds 5]
+python -m benchmarks.placements paper [--only nmt] [--samples 8000]
+python -m benchmarks.placements transfer [DATA] [--only nmt] [--seeds 5] [--samples 2000]
 
 DATA is a folder of the workloads of Tarnawski et al. (2020) with anchors.tsv. CHECKER is an independent script that
 judges a placement. `default` times the whole command; the others give CPU time, on one thread.
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -149,30 +150,37 @@ def paper(options):
             print(f"bound {found.lower_bound:.0f}")
 
 
-def transfer(options):
-    """Trained on two of the models with 2 and 4 accelerators, and tried on the third with 3."""
+def unseen(options):
+    """Each test graph, with how to place it and what to train on: other graphs, and other numbers of accelerators."""
+    if options.data:
+        files = sorted((options.data / "throughput-layer").glob("*.json"))
+        for file in (file for file in files if "training" in file.stem and options.only in file.stem):
+            others = [(other, "throughput") for other in files if other.stem[:4] != file.stem[:4]]
+            yield file.stem, functools.partial(placement.place_workload, file, accelerators=4), others
+        return
     from benchmarks.workloads.placed import machine, profile_of
 
-    profiles = {name: profile_of(name) for name in MODELS}
+    profiles = {name: profile_of(name) for name in (*MODELS, "googlenet", "resnet", "deep")}
     for name in (name for name in MODELS if options.only in name):
-        began, ratios = time.process_time(), []
-        examples = [(profiles[other], machine(count)) for other in MODELS if other != name for count in (2, 4)]
-        network = placement.GraphNetwork().train(examples)
+        others = [(profiles[other], machine(count)) for other in profiles if other != name for count in (2, 4)]
+        yield name, functools.partial(placement.place_profile, profiles[name], machine(3)), others
+
+
+def transfer(options):
+    """The goal is 2% above the median of where training from scratch ends."""
+    for name, place, others in unseen(options):
+        began = time.process_time()
+        network = placement.GraphNetwork().train(others)
         print(f"{name}: trained on the others in {time.process_time() - began:.0f} s")
-        for seed in range(options.seeds):
-            run = {"method": "graph", "samples": options.samples, "seed": seed}
-            scratch, trained = (
-                placement.place_profile(profiles[name], machine(3), network=start, **run) for start in (None, network)
-            )
-            goal = 1.02 * scratch.time
-            needed = [next((n for n, time in one.history if time <= goal), math.inf) for one in (scratch, trained)]
-            ratios.append(needed[1] / needed[0])
-            print(
-                f"  ends at {scratch.time:.0f} and {trained.time:.0f} ms; samples to {goal:.0f} ms:",
-                *needed,
-                flush=True,
-            )
-        print(f"  median share of the samples: {statistics.median(ratios):.3f}")
+        run, goal, medians = functools.partial(place, method="graph", samples=options.samples), None, []
+        for label, start in (("scratch", None), ("trained", network)):
+            found = [run(network=start, seed=seed) for seed in range(options.seeds)]
+            ends = statistics.median(one.time for one in found)
+            goal = goal or 1.02 * ends
+            needed = [next((count for count, time in one.history if time <= goal), math.inf) for one in found]
+            medians.append(statistics.median(needed))
+            print(f"  {label}: ends at {ends:.1f} ms; samples to {goal:.1f} ms:", *needed, flush=True)
+        print("  medians {} and {}: {:.3f}".format(*medians, medians[1] / medians[0]))
 
 
 if __name__ == "__main__":

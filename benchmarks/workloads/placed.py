@@ -9,19 +9,19 @@ import lanista
 from lanista.planning import Cluster, Device, Link
 
 WIDTH, STEPS, FLOPS, LAUNCH = 1024, 40, 2e12, 0.01
-"""FLOPS is about what one GPU of a Tesla K80 sustains. LAUNCH is the ms that it takes to start an operation."""
+"""FLOPS is our guess of what one GPU of a Tesla K80 sustains, and LAUNCH of the ms to start an operation."""
 
 
 class Unrolled(nn.Module):
     """Layers of LSTM cells, unrolled, so that each cell at each step is an operation."""
 
-    def __init__(self, words, layers, width, extra=0):
+    def __init__(self, words, layers, width):
         super().__init__()
         self.embedding = nn.Embedding(words, width)
-        self.cells = nn.ModuleList(nn.LSTMCell(width + extra * (not layer), width) for layer in range(layers))
+        self.cells = nn.ModuleList(nn.LSTMCell(width, width) for _ in range(layers))
 
-    def forward(self, tokens, states, *fed):
-        x = torch.cat([self.embedding(tokens), *fed], 1) if fed else self.embedding(tokens)
+    def forward(self, tokens, states):
+        x = self.embedding(tokens)
         for layer, cell in enumerate(self.cells):
             states[layer] = cell(x, states[layer])
             x = states[layer][0]
@@ -31,12 +31,12 @@ class Unrolled(nn.Module):
 class LanguageModel(nn.Module):
     """Two layers of 2048, after Zaremba et al. (2014)."""
 
-    def __init__(self, words=10_000, width=2 * WIDTH):
+    def __init__(self, words=10_000, width=2 * WIDTH, layers=2):
         super().__init__()
-        self.rnn, self.softmax = Unrolled(words, 2, width), nn.Linear(width, words)
+        self.rnn, self.softmax = Unrolled(words, layers, width), nn.Linear(width, words)
 
     def forward(self, tokens):
-        states, loss = [None, None], 0
+        states, loss = [None] * len(self.rnn.cells), 0
         for step in range(STEPS):
             logits = self.softmax(self.rnn(tokens[:, step], states))
             loss = loss + nn.functional.cross_entropy(logits, tokens[:, step + 1])
@@ -44,7 +44,7 @@ class LanguageModel(nn.Module):
 
 
 class Translator(nn.Module):
-    """Two layers each way, with attention. The decoder is not fed the attention's result, as in the paper's figure."""
+    """Two layers each way, with attention, whose result is not fed back to the decoder."""
 
     def __init__(self, words=32_000):
         super().__init__()
@@ -75,6 +75,7 @@ def profile_of(name):
             "nmt": lambda: (Translator(), (tokens, tokens.clone())),
             "inception": lambda: (models.inception_v3(**plain), torch.zeros(32, 3, 299, 299)),
             "googlenet": lambda: (models.googlenet(**plain), torch.zeros(64, 3, 224, 224)),
+            "deep": lambda: (LanguageModel(20_000, WIDTH, 6), tokens),
             "resnet": lambda: (models.resnet18(), torch.zeros(64, 3, 224, 224)),
         }[name]()
     profile = lanista.profile(model, example, flops=FLOPS)
@@ -86,6 +87,6 @@ def profile_of(name):
 
 
 def machine(accelerators, memory="12GB", bandwidth="6GB/s"):
-    """K80s on PCIe, and a CPU a sixth as fast, which is the ratio of the paper's single-device times."""
+    """Accelerators on PCIe, and a CPU a sixth as fast, as it was for Inception in the paper."""
     devices = [Device(memory)] * accelerators + [Device("50GB", speed=1 / 6, kind="cpu")]
     return Cluster(devices, Link(bandwidth, "50us"))
