@@ -101,8 +101,9 @@ def _cores() -> int:
 
 
 def _compile() -> None:
-    problem = Problem(Profile([Node("only", 1.0, 1.0, 1.0)]), Cluster.uniform(1, 10))
+    problem = Problem(Profile([Node(name, 1.0, 1.0, 1.0) for name in "ab"]), Cluster.uniform(2, 10, 1000))
     best_split(problem, problem.chains[0])
+    lower_bound(problem)
 
 
 def _in_time(problem: Problem, items: Iterable[Any]) -> Iterator[Any]:
@@ -119,7 +120,9 @@ def _splits(problem: Problem, schedule: str = "1f1b*") -> list[Layout]:
     return sorted(filter(None, found), key=by_score)
 
 
-def _layouts(problem: Problem, method: str, batches: int | None, threads: int, known: Sequence[Layout]) -> list[Layout]:
+def _layouts(
+    problem: Problem, method: str, bound: float, batches: int | None, threads: int, known: Sequence[Layout]
+) -> list[Layout]:
     """There is always one, though it may not fit."""
     if method == "pipedream":
         return [pipedream_split(problem)[0].tightened()]
@@ -144,7 +147,7 @@ def _layouts(problem: Problem, method: str, batches: int | None, threads: int, k
         return sorted([*seeds, *filter(None, specials)], key=by_score)
     if method == "contiguous":
         return seeds
-    found = search(problem, seeds, lower_bound(problem), batches, threads)
+    found = search(problem, seeds, bound, batches, threads)
     # A score counts stages too, so a seed may still have the shorter period.
     return found + seeds[:1] * ((batches or 1) == 1)
 
@@ -153,7 +156,7 @@ class _Judge:
     """Keeps the fastest plan that fits, and the memory of the nearest that does not."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.bound = problem, lower_bound(problem)
         self.best: Plan | None = None
         self._nearest: list[Sequence[Usage]] = []
 
@@ -174,7 +177,7 @@ class _Judge:
                 self._nearest, key=lambda usage: max(u.memory / m for u, m in zip(usage, limits, strict=True))
             )
             raise no_fit(problem, nearest, is_restricted)
-        bound = min(lower_bound(problem), self.best.time_per_batch)
+        bound = min(self.bound, self.best.time_per_batch)
         return dataclasses.replace(
             self.best, lower_bound=bound, batch_size=profile.batch_size, notes=(*notes, *profile.notes)
         )
@@ -190,9 +193,9 @@ def _stale_plan(problem: Problem, method: str, batches: int | None, threads: int
                 f"The ILP takes at most {exact.MOST_NODES} nodes, and this profile has {len(problem.profile.nodes)}."
             )
         brief = dataclasses.replace(problem, deadline=time.monotonic() + problem.seconds_left / 4)
-        layouts = _layouts(brief, "search", batches or 1, threads, ())
+        layouts = _layouts(brief, "search", judge.bound, batches or 1, threads, ())
     else:
-        layouts = _layouts(problem, method, batches, threads, ())
+        layouts = _layouts(problem, method, judge.bound, batches, threads, ())
     for layout in layouts[:1] + layouts[-1:]:
         judge.offer(layout.plan())
     if method == "ilp":
@@ -216,7 +219,7 @@ def _flushed_plan(problem: Problem, schedule: str, method: str, threads: int, kn
     if schedule == "flush" and (judge.best is None or problem.seconds_left > 0):
         # Some time is kept for timing what the search finds.
         brief = dataclasses.replace(problem, deadline=time.monotonic() + 0.8 * problem.seconds_left)
-        for layout in _in_time(problem, _layouts(brief, method, 1, threads, known)):
+        for layout in _in_time(problem, _layouts(brief, method, judge.bound, 1, threads, known)):
             judge.offer(flushed.unrolled(layout))
             if problem.seconds_left > 0:
                 judge.offer(flushed.in_order(problem, layout.stages, "zero-bubble"))
