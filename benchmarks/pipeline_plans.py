@@ -50,6 +50,9 @@ def anchors(options):
         ratios = {
             key: float(row[key]) / plan.time_per_batch for key in (column, "pipedream_split") if row[key] != "none"
         }
+        if column in ratios:
+            ratios["flushed"] = float(row[column]) / plan.flushed.time_per_batch
+            ratios["ceiling"] = float(row[column]) / plan.lower_bound
         for key, ratio in ratios.items():
             gains.setdefault(key, []).append(ratio)
         figures = plan.time_per_batch, ratios.get(column, np.nan), plan.flushed.time_per_batch, plan.lower_bound

@@ -60,7 +60,9 @@ def _with_links(problem: Problem, low: float, speed: float) -> float:
 def _table(problem: Problem, ideals: Ideals, speed: float) -> np.ndarray:
     """A row for each ideal, with the columns above, on the best device and link. `_AFTER` is of the other nodes."""
     versions, nodes = versions_of(problem.updates), problem.profile.nodes
-    figures = [(node.forward + node.backward, node.weight_backward, node.kept, node.resident(versions)) for node in nodes]
+    figures = [
+        (node.forward + node.backward, node.weight_backward, node.kept, node.resident(versions)) for node in nodes
+    ]
     work, put_off, saved, resident = np.einsum("in,nc->ci", ideals.members, np.array(figures, float))
     waited_for, cuts = (work - put_off * bool(problem.flush)) / speed, ideals.cuts
     links = [link for link in (problem.cluster.link, problem.cluster.network) if link]
@@ -89,7 +91,7 @@ def _may_reach(
     A batch that is further on holds all the bytes of a run, so only some c can be. While a stage runs for whose batch
     there is no more room, only c - 1 can. So from the first such stage, k, a batch is back within c periods.
 
-    Each ideal has a few labels for the rest of the plan: its time on links (`delays`), and its average memory (`needs`).
+    Each ideal has a few labels for the rest of the plan: its time on links (`delays`) and average memory (`needs`).
     Two labels merge into the least of each. `areas[i, j]` is the least byte-milliseconds of a run, links apart.
     """
     last = len(table) - 1

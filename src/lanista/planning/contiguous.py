@@ -82,21 +82,28 @@ def pipedream_split(problem: Problem) -> tuple[Layout, float]:
     return dataclasses.replace(layout, problem=problem), predicted
 
 
+def bytes_of_runs(chain: Chain, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[first, end] is what a batch saves in the run between two places, and what its device always holds."""
+    sums, cuts, scratch, uses, tied = chain.tables
+    saved, fixed = (sums[places, column] - sums[places, column][:, None] for column in (SAVED, RESIDENT))
+    fixed += 2 * (cuts[places] + cuts[places, None])
+    fixed += np.tensordot(tied, uses[:, None, places] > uses[:, places, None], 1)
+    stretches = np.maximum.reduceat(scratch[0], places[:-1])
+    fixed[:, 1:] += np.maximum.accumulate(np.triu(np.tile(stretches, (len(places), 1))), 1)
+    return saved, fixed
+
+
 def leanest(problem: Problem, chain: Chain, mode: int, most: int = 250) -> Layout:
     """The contiguous allocation whose fullest device is least full, with one batch in flight and segments in `mode`.
 
     It is where the search starts when memory is tight. O(places^3), and optimal for the chain if it takes every place.
     """
-    places, (sums, cuts, _, uses, tied) = chain.places(most), chain.tables
-    cuts, count = cuts[places], len(places)
-    saved, fixed = (sums[places, column] - sums[places, column][:, None] for column in (SAVED, RESIDENT))
-    stretches = np.maximum.reduceat(chain.tables.scratch[0], places[:-1])
-    fixed += 2 * (cuts + cuts[:, None]) + np.tensordot(tied, uses[:, None, places] > uses[:, places, None], 1)
+    places = chain.places(most)
+    cuts, count, (saved, fixed) = chain.tables.cuts[places], len(places), bytes_of_runs(chain, places)
     # peaks[i, j] is the least peak of the run from i to j, whose first segment then ends at ends[i, j].
     peaks, ends = np.full((count, count), np.inf), np.tile(np.arange(count), (count, 1))
     np.fill_diagonal(peaks, 0.0)
     for i in range(count - 2, -1, -1):
-        fixed[i, i + 1 :] += np.maximum.accumulate(stretches[i:])
         own, later = cuts[i] + saved[i, i + 1 :], peaks[i + 1 :, i + 1 :] + cuts[i] * (mode == RECOMPUTE)
         options = np.maximum(own[:, None], later)
         peaks[i, i + 1 :] = own if mode == KEEP else options.min(0)

@@ -10,9 +10,10 @@ from lanista.errors import UsageError, suggest, whole_number
 from lanista.planning import flushed
 from lanista.planning.annealing import search
 from lanista.planning.bounds import lower_bound
-from lanista.planning.cluster import Cluster
+from lanista.planning.cluster import Cluster, Link
 from lanista.planning.contiguous import best_split, leanest, pipedream_split
-from lanista.planning.kernels import KEEP, MOST_BATCHES, RECOMPUTE
+from lanista.planning.costs import INSTANT
+from lanista.planning.kernels import KEEP, MOST_BATCHES, RECOMPUTE, UNFIT
 from lanista.planning.layout import Layout, Problem, by_score
 from lanista.planning.plan import Plan, Usage
 from lanista.planning.profile import Node, Profile
@@ -50,6 +51,7 @@ def solve(
     """The fastest plan found in about `time_limit` seconds, or `NoFit`. See docs/planning.md."""
     began, limit = time.monotonic(), amount("time_limit", time_limit, positive=True)
     _check(profile, cluster, schedule, method, batches)
+    _check_scale(profile, cluster)
     devices, is_stale = len(cluster.devices), schedule in STALE
     count = min(4 * devices, max(32, devices)) if microbatches is None else whole_number("microbatches", microbatches)
     threads = _cores() if threads is None else whole_number("threads", threads)
@@ -92,6 +94,30 @@ def _check(profile: Any, cluster: Any, schedule: str, method: str, batches: int 
             raise UsageError(f"A period has at most {MOST_BATCHES} batches, not {batches}.")
         if schedule != "periodic" or method not in ("search", "ilp"):
             raise UsageError("batches is for periodic schedules, by search or ilp. With a flush, set microbatches.")
+
+
+def _check_scale(profile: Profile, cluster: Cluster) -> None:
+    """The solvers tell times apart only from `INSTANT` to `UNFIT`."""
+    speeds = [device.speed for device in cluster.devices]
+    work = sum(map(profile.total, ("forward", "backward", "update")))
+    largest = max(max(node.output, node.kept, node.weights) for node in profile.nodes)
+    links = [
+        cluster.link,
+        cluster.network,
+        *(Link(one.host_bandwidth) for one in cluster.devices if one.host_bandwidth),
+    ]
+    for what, ms, least in (
+        ("a batch on the slowest device", work / min(speeds), 0.0),
+        ("a batch on the fastest device", work / max(speeds), INSTANT),
+        *((f"moving {largest:g} bytes over the {link}", link.time(largest), 0.0) for link in links if link),
+    ):
+        if not least <= ms < UNFIT / 100:
+            raise UsageError(
+                f"These figures cannot be real: {what} would take {ms:.3g} ms. "
+                "Times are in ms, sizes in bytes, and bandwidths in bytes a second."
+            )
+    if (memory := min(device.memory for device in cluster.devices)) < 1:
+        raise UsageError(f"A device's memory is in bytes, so it cannot be {memory:g}.")
 
 
 def _cores() -> int:

@@ -13,6 +13,12 @@ from lanista.planning.files import PathLike, Source, as_json, check_keys, header
 from lanista.planning.units import amount
 
 
+def _figure(name: str, value: Any) -> float:
+    if amount(name, value) > 1e18:
+        raise UsageError(f"{name} is {value:g}, which is too large to be real. Times are in ms, and sizes in bytes.")
+    return float(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Weights:
     weights: float = 0.0
@@ -25,7 +31,7 @@ class Weights:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is float:
-                amount(field.name, getattr(self, field.name))
+                _figure(field.name, getattr(self, field.name))
         if self.frozen > self.weights:
             raise UsageError(f"frozen is a part of weights, so {self.frozen:g} cannot exceed {self.weights:g}.")
 
@@ -60,7 +66,7 @@ class Node(Weights):
         super().__post_init__()
         if not isinstance(self.name, str) or not isinstance(self.operation, str):
             raise UsageError(f"name and operation must be text, not {self.name!r} and {self.operation!r}.")
-        amount("saved", self.kept)
+        _figure("saved", self.kept)
         object.__setattr__(self, "inputs", tuple(dict.fromkeys(names("inputs", self.inputs))))
         if self.weight_backward > self.backward:
             raise UsageError(f"weight_backward is a part of backward, so it cannot exceed {self.backward:g}.")
@@ -228,6 +234,6 @@ def _pipedream_node(parts: list[str]) -> Node:
             values = [float(value) for value in given[theirs].strip("[]").split(";")]
         except ValueError:
             raise UsageError(f"{theirs} must be a number such as 12.5, not {given[theirs]!r}.") from None
-        fields[ours] = sum(amount(theirs, value) for value in values)
+        fields[ours] = sum(_figure(theirs, value) for value in values)
     share = fields["backward"] / 2 if fields["weights"] else 0.0
     return Node(parts[0], **fields, weight_backward=share, operation=parts[1].partition("(")[0])
