@@ -7,7 +7,7 @@ import numpy as np
 
 from lanista.planning.costs import versions_of
 from lanista.planning.ideals import Ideals, ideals_of
-from lanista.planning.kernels import KEEP, entry
+from lanista.planning.kernels import KEEP, _entry
 from lanista.planning.layout import Problem
 
 _MOST_IDEALS, _LABELS, _PRECISION, _SLACK = 1000, 16, 1.001, 1 + 1e-6
@@ -66,13 +66,13 @@ def _table(problem: Problem, ideals: Ideals, speed: float) -> np.ndarray:
     work, put_off, saved, resident = np.einsum("in,nc->ci", ideals.members, np.array(figures, float))
     waited_for, cuts = (work - put_off * bool(problem.flush)) / speed, ideals.cuts
     links = [link for link in (problem.cluster.link, problem.cluster.network) if link]
-    crossing = 2 * np.min([link.time(cuts) for link in links], 0) if links else np.zeros(len(cuts))
+    crossing = np.array([2 * min((link.time(cut) for link in links), default=0.0) for cut in cuts.tolist()])
     crossing[[0, -1]] = 0.0
     held, kept = cuts * (not problem.offloads), saved * (problem.modes == [KEEP])
     return np.column_stack([cuts, crossing, work / speed, waited_for[-1] - waited_for, held, kept, resident])
 
 
-@entry
+@_entry
 def _may_reach(
     table: np.ndarray,
     within: np.ndarray,

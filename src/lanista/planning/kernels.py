@@ -34,7 +34,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _part = register_jitable(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-def entry(function: Any) -> Any:
+def _entry(function: Any) -> Any:
     compiled = numba.njit(no_cfunc_wrapper=True, nogil=True, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # there is no folder that can be written to
         compiled.enable_caching()
@@ -56,7 +56,7 @@ def outer_span(inner: float, load: float, cycle: float) -> float:
     return inner + load if inner + load <= (turns + 1) * cycle + _EPSILON / 2 else (turns + 1) * cycle + load
 
 
-@entry
+@_entry
 def split(
     tables: Tables,
     places: np.ndarray,
@@ -421,7 +421,7 @@ def _mutate(tables: Tables, bench: Bench, rows: np.ndarray, count: int, random: 
     return count
 
 
-@entry
+@_entry
 def anneal(
     tables: Tables,
     bench: Bench,
