@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lanista.study.preflight import preflight
     from lanista.study.search import search
     from lanista.study.single import evaluate, train
-    from lanista.study.splitting import plan, profile
+    from lanista.study.splitting import measure, plan, profile
     from lanista.study.study import Study, load
     from lanista.study.trial import Trial
     from lanista.training.task import Task
@@ -48,6 +48,7 @@ __all__ = [
     "explore",
     "graphs",
     "load",
+    "measure",
     "parallel",
     "place",
     "placement",
@@ -87,6 +88,7 @@ _HOMES = {
     "explore": "study.explore",
     "load": "study.study",
     "place": "study.placing",
+    "measure": "study.splitting",
     "plan": "study.splitting",
     "preflight": "study.preflight",
     "profile": "study.splitting",

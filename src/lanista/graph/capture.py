@@ -31,7 +31,7 @@ _FACTORIES = frozenset("arange linspace zeros ones full empty eye tensor as_tens
 _SHAPED_FACTORIES = frozenset("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty".split())
 _UNINITIALISED = ("empty", "empty_like", "new_empty")
 _PURE = frozenset(["tril", "triu", "cumsum", "sin", "cos", "repeat_interleave", "outer"])
-_READS = frozenset(["bool", "int", "float", "index", "item", "tolist", "equal"])
+READS = frozenset(["bool", "int", "float", "index", "item", "tolist", "equal"])
 _OPERATORS = {"truediv": "div", "itruediv": "div", "iadd": "add", "isub": "sub", "imul": "mul", "ipow": "pow"}
 
 
@@ -192,10 +192,10 @@ class Recorder(TorchFunctionMode):
         is_fixed = all(value.tensor is not None and not value.requires_grad for value in sources)
         if (
             not is_fixed
-            or node.name not in _READS
+            or node.name not in READS
             or any(earlier.is_seeded or "dropout" in earlier.name for earlier in nodes)
         ):
-            if self._is_versatile and node.name == "bool":
+            if self._may_guard(node):
                 self.graph.nodes.append(Node("guard", node.function, (node.args[0], answer), {}, []))
             elif not all(value.constant for value in node.operands):
                 self._refuse(f"Python code depends on a tensor's value, or adds a hook ({node.name})")
@@ -203,6 +203,9 @@ class Recorder(TorchFunctionMode):
         for value in sources:
             if value.tensor is not None and not value.constant:
                 self.graph.assumed.append((value.tensor, stamp(value.tensor)))
+
+    def _may_guard(self, node: Node) -> bool:
+        return self._is_versatile and node.name == "bool"
 
     def _is_stored(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage()._cdata in self._stored_memory

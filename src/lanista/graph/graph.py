@@ -29,7 +29,7 @@ class Value:
 class Node:
     """A torch call. `name` is the same for its function, method, operator and in-place forms.
 
-    A "guard" stands where Python asked whether its first argument was true. The second is the answer.
+    A "guard" stands where Python read its first argument, mostly as true or false. The second is the answer.
     """
 
     name: str

@@ -1,5 +1,7 @@
 """Which recorded calls may give other shapes on other batches."""
 
+import re
+
 import torch
 
 from lanista.errors import Unsupported
@@ -7,6 +9,11 @@ from lanista.graph.graph import Node, Value, leaves
 
 _TAKE_NO_SIZES = frozenset("add radd sub rsub mul rmul div rdiv clamp clamp_min to float gt ge lt le eq ne".split())
 _SIZED_BY_OPERANDS = frozenset("repeat_interleave tensor_split split narrow repeat pad".split())
+_SIZED_BY_CONTENTS = re.compile("nonzero|argwhere|masked_select|bincount|unique.*|nms|pack_padded_sequence")
+
+
+def is_sized_by_data(node: Node) -> bool:
+    return bool(_SIZED_BY_CONTENTS.fullmatch(node.name)) or (node.name != "setitem" and _may_vary(node))
 
 
 def check_fixed_shapes(node: Node) -> None:

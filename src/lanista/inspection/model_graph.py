@@ -1,5 +1,6 @@
 """The graph of a model's forward pass, with the names that a user knows its parts by."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,12 @@ class Origin(NamedTuple):
     name: str
     """Unique in its graph, such as `layer1.0/add`."""
     takes_gradients: bool
+    autocast: torch.dtype | None = None
+
+
+def precision_of(origin: Origin, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    is_cast = origin.autocast is not None and device.type != "meta"
+    return torch.autocast(device.type, origin.autocast) if is_cast else contextlib.nullcontext()
 
 
 @dataclass

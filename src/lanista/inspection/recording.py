@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,19 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from lanista.errors import Unsupported, UsageError
-from lanista.graph.capture import Recorder
+from lanista.graph.capture import READS, Recorder
 from lanista.graph.custom import custom_functions_as_calls
 from lanista.graph.examples import Call, disagreement, plain
 from lanista.graph.graph import Node, Value, leaves, substitute
 from lanista.graph.memory import MemoryPlan
 from lanista.graph.reachable import PythonState
-from lanista.graph.shapes import check_fixed_shapes
+from lanista.graph.shapes import is_sized_by_data
 from lanista.graph.shortcuts import as_if_compiling
 from lanista.inspection.model_graph import ModelGraph, Origin, run
 from lanista.runtime.seeding import private_generators, seed_everything
 from lanista.runtime.startup import uncompiled
-
-_SIZED_BY_DATA = re.compile("nonzero|argwhere|masked_select|bincount|unique.*|nms")
 
 
 def record(model: nn.Module, example: Call) -> ModelGraph:
@@ -44,7 +41,7 @@ def record_training(model: nn.Module, step: Callable[[], Tensor], inputs: list[T
 
     `reached` is what else may hold tensors that the pass reads. The model must be a copy.
     """
-    recorder = _ModelRecorder(inputs, PythonState(model, *reached).tensors, check=lambda node: None)
+    recorder = TrainingRecorder(inputs, PythonState(model, *reached).tensors)
     with recorder.recording(model):
         loss = step()
     try:
@@ -54,8 +51,8 @@ def record_training(model: nn.Module, step: Callable[[], Tensor], inputs: list[T
 
 
 def _checked_recording(model: nn.Module, example: Call) -> ModelGraph:
-    before, call = _Settings(model), example.copy()
-    recorder = _ModelRecorder(call.tensors, before.tensors, _check)
+    before, call = Settings(model), example.copy()
+    recorder = ModelRecorder(call.tensors, before.tensors, _check)
     seed_everything(0)
     with recorder.recording(model):
         try:
@@ -65,7 +62,7 @@ def _checked_recording(model: nn.Module, example: Call) -> ModelGraph:
         except Exception as error:
             raise UsageError(f"The model fails on inputs of {example}: {error!r}.") from error
     graph = recorder.graph_of(model, outputs)
-    after = _Settings(model)
+    after = Settings(model)
     if changed := before.difference(after):
         raise Unsupported(f"its forward pass changes Python state ({changed})")
     stored = (value for node in graph.nodes for value in node.operands if not value.constant)
@@ -78,7 +75,7 @@ def _checked_recording(model: nn.Module, example: Call) -> ModelGraph:
     return graph
 
 
-class _Settings(PythonState):
+class Settings(PythonState):
     """Python state in which tensors may be replaced, as by a module that keeps its latest attention."""
 
     def _array(self, array: Tensor | np.ndarray) -> Any:
@@ -91,7 +88,7 @@ class _Everything:
         return True
 
 
-class _ModelRecorder(Recorder):
+class ModelRecorder(Recorder):
     """Also notes which module made each call, and what each module gave."""
 
     def __init__(self, inputs: list[Tensor], existing: dict[int, Tensor], check: Callable[[Node], None]) -> None:
@@ -148,7 +145,9 @@ class _ModelRecorder(Recorder):
             name = f"{self._paths[-1]}/{added.name}"
             self._counts[name] += 1
             number = f"#{self._counts[name]}" if self._counts[name] > 1 else ""
-            self._origins[added] = Origin(self._paths[-1], name + number, torch.is_grad_enabled())
+            kind = next((tensor.device.type for tensor in tensors if not tensor.is_meta), "cpu")
+            autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            self._origins[added] = Origin(self._paths[-1], name + number, torch.is_grad_enabled(), autocast)
             try:
                 self._check(added)
             except Unsupported as refusal:
@@ -158,12 +157,21 @@ class _ModelRecorder(Recorder):
         super()._refuse(f"in {self._paths[-1]!r}, {reason}" if self._paths[-1] else reason)
 
 
+class TrainingRecorder(ModelRecorder):
+    """Follows one pass wherever its data takes it. Any whole number that Python reads leaves a guard."""
+
+    def __init__(self, inputs: list[Tensor], existing: dict[int, Tensor]) -> None:
+        super().__init__(inputs, existing, lambda node: None)
+
+    def _may_guard(self, node: Node) -> bool:
+        is_count = node.name in READS and len(node.args) == 1 and not node.args[0].dtype.is_floating_point
+        return super()._may_guard(node) or (is_count and not node.args[0].constant)
+
+
 def _check(node: Node) -> None:
     if node.name == "guard":
         raise Unsupported("its control flow depends on the data. Compute both branches and use torch.where")
     if node.updates:
         raise Unsupported(f"it changes a weight or buffer in evaluation ({node.name})")
-    if _SIZED_BY_DATA.fullmatch(node.name):
+    if is_sized_by_data(node):
         raise Unsupported(f"the shape of a tensor depends on the data ({node.name})")
-    if node.name != "setitem":
-        check_fixed_shapes(node)

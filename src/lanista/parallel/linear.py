@@ -31,6 +31,15 @@ def large_linear(lend: Lender, may_time: bool, x: Any, weight: Any, bias: Any) -
     return functional.linear(x, weight, bias)
 
 
+def fastest_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, for dense tensors."""
+    with torch.no_grad():
+        uses_onednn = onednn.prefers(x, weight)
+    return (
+        _Linear.apply(lambda weight: None, True, x, weight, bias) if uses_onednn else functional.linear(x, weight, bias)
+    )
+
+
 class _Linear(Function):
     @staticmethod
     def forward(ctx: Any, lend: Lender, uses_onednn: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

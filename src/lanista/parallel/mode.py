@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,11 +16,14 @@ from lanista.graph.bytecode import is_library_module
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.joining import TIMEOUT, is_one_of_several_ranks
 from lanista.runtime.collectives.launching import on_ranks
+from lanista.runtime.devices import core_count
 from lanista.space.choose import Choose
 from lanista.training import saving
 from lanista.training.batches import Chunk, TableChunk, map_tensors
 from lanista.training.learner import Learner, Work
 from lanista.training.task import Task
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Parallel(ABC):
         """The settings that make its result differ from one process's. A run resumes only if they are the same."""
         return None
 
-    def run(self, work: Callable[[Group, Backends], Learner], backends: Backends) -> Learner:
+    def run(self, work: Callable[[Group, Backends], Result], backends: Backends) -> Result:
         """Run `work` on every rank, each with its own device."""
         return on_workers(work, self.workers, backends, self.needs_network, self.timeout)
 
@@ -55,22 +58,29 @@ class Parallel(ABC):
     ) -> "RankLearner": ...
 
 
+def default_workers(workers: int | None, backends: Backends) -> int:
+    return workers or (torch.cuda.device_count() if backends.device.type == "cuda" else core_count())
+
+
 def on_workers(
-    work: Callable[[Group, Backends], Learner],
+    work: Callable[[Group, Backends], Result],
     workers: int | None,
     backends: Backends,
     needs_network: bool = False,
     timeout: float = TIMEOUT,
-) -> Learner:
+    gpus: list[int] | None = None,
+) -> Result:
+    """`gpus` numbers each rank's, if they do not have one each."""
     uses_gpus = backends.device.type == "cuda"
     uses_own_gpus = uses_gpus and backends.cluster == "local" and not is_one_of_several_ranks()
     workers = workers or (torch.cuda.device_count() if uses_own_gpus else None)
-    if uses_own_gpus and (workers or 1) > torch.cuda.device_count():
+    needed = max(gpus) + 1 if gpus else workers or 1
+    if uses_own_gpus and needed > torch.cuda.device_count():
         raise UsageError(
-            f"{workers} workers need a GPU each, and there are {torch.cuda.device_count()}. Or pass device='cpu'."
+            f"{needed} workers need a GPU each, and there are {torch.cuda.device_count()}. Or pass device='cpu'."
         )
     return on_ranks(
-        functools.partial(_on_own_device, work, backends),
+        functools.partial(_on_own_device, work, backends, gpus),
         workers,
         lambda name: not is_library_module(name),
         needs_network=needs_network,
@@ -80,11 +90,12 @@ def on_workers(
     )
 
 
-def _on_own_device(work: Callable[[Group, Backends], Learner], backends: Backends, group: Group) -> Learner:
+def _on_own_device(
+    work: Callable[[Group, Backends], Result], backends: Backends, gpus: list[int] | None, group: Group
+) -> Result:
     if backends.device.type == "cuda" and (backends.device.index is None or group.is_launched):
-        backends = dataclasses.replace(
-            backends, device=torch.device("cuda", group.local_rank % torch.cuda.device_count())
-        )
+        number = gpus[group.rank] if gpus else group.local_rank
+        backends = dataclasses.replace(backends, device=torch.device("cuda", number % torch.cuda.device_count()))
     return work(group, backends)
 
 
@@ -141,6 +152,9 @@ class RankLearner(Learner):
     def restore(self, state: dict[str, Any]) -> None:
         """Every rank is given the same, perhaps from another number of workers."""
         saving.load_learner_state(self, state)
+
+    def conclude(self) -> None:
+        """All ranks are asked at once, after the last epoch."""
 
     def close(self) -> None:
         """Leave nothing of the run on the user's model, also after an error."""

@@ -30,7 +30,7 @@ _LAYERS = {
 }
 _FACTORIES = {torch.rand, torch.randn, torch.randint}
 _RANDOM = _FILLS | _LIKES | _LAYERS | {torch.normal}
-_LOSSES: dict[Any, str] = {
+LOSSES: dict[Any, str] = {
     call: name for call in vars(functional).values() if callable(call) and (name := loss_name(call))
 }
 
@@ -68,7 +68,7 @@ class SplitBatch(KernelDropout):
         if self.shard is not None:
             if func is functional.batch_norm and kwargs.get("training"):
                 return args[0].clone() if self.is_rehearsing else synchronised_batch_norm(self._ranks, *args, **kwargs)
-            if func in _LOSSES and kwargs.get("reduction") in ("mean", "sum"):
+            if func in LOSSES and kwargs.get("reduction") in ("mean", "sum"):
                 return self._whole_loss(func, *args, **kwargs)
             is_spelt_out = func in SPELT_OUT and drops_out(func, args, kwargs)
             if func in _FACTORIES or (
@@ -81,7 +81,7 @@ class SplitBatch(KernelDropout):
 
     def _whole_loss(self, func: Any, outputs: Tensor, targets: Tensor, *, reduction: str, **settings: Any) -> Tensor:
         part = func(outputs, targets, reduction="sum", **settings)
-        count = _denominator(_LOSSES[func], outputs, targets, settings) * (reduction == "mean")
+        count = denominator_of(LOSSES[func], outputs, targets, settings) * (reduction == "mean")
         both = torch.stack([part.double(), torch.as_tensor(count, dtype=torch.float64, device=part.device)])
         total, denominator = Total.apply(both, self._ranks)
         size = float(denominator.detach())
@@ -139,7 +139,7 @@ class SplitBatch(KernelDropout):
         return func(*args, **kwargs | {"size": whole}).narrow(axis, start, kwargs["size"][axis])
 
 
-def _denominator(name: str, outputs: Tensor, targets: Tensor, settings: dict[str, Any]) -> Any:
+def denominator_of(name: str, outputs: Tensor, targets: Tensor, settings: dict[str, Any]) -> Any:
     weight = settings.get("weight")
     if name not in CLASS_LOSSES:
         return outputs.numel() if weight is None or name not in ("mse_loss", "l1_loss") else weight.sum()

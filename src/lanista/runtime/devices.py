@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -47,6 +48,34 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return psutil.virtual_memory().available
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def room_for_one_of(count: int, device: torch.device) -> int:
+    """The bytes that each of `count` workers on this machine may still take, within any limits that it has."""
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    rooms, process = [free_bytes(CPU) // count], psutil.Process()
+    with contextlib.suppress(OSError, ValueError):  # not in a container, or it has no limit
+        limit, statistics = (Path("/sys/fs/cgroup", name).read_text() for name in ("memory.max", "memory.stat"))
+        rooms.append((int(limit) - int(statistics.split()[1])) // count)
+    if hasattr(process, "rlimit"):
+        used = process.memory_info()
+        limits = [
+            (process.rlimit(kind)[0], size)
+            for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data))
+        ]
+        rooms += [limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY]
+    return max(1, min(rooms))
+
+
+def device_for(model: nn.Module, device: Any) -> torch.device:
+    """The device that the user named, or else the one that the model is on, or else CUDA if there is one."""
+    home = device_of(model)
+    return resolve_device(home if device is None and home != CPU else device)
 
 
 def device_of(model: nn.Module) -> torch.device:

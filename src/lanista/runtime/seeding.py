@@ -34,6 +34,11 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed & 0xFFFFFFFF)
 
 
+def generators_for(device: torch.device) -> list[torch.Generator]:
+    """Those that PyTorch's calls draw from, in a model that is on `device`."""
+    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+
+
 @contextlib.contextmanager
 def private_generators() -> Iterator[None]:
     """Leave the caller's global generators as they were."""

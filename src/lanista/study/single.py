@@ -5,17 +5,19 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends, Fuse
+from lanista.parallel.auto import Auto
 from lanista.parallel.feed import SharedReader
 from lanista.parallel.mode import Parallel, start_alike
+from lanista.parallel.planned.modes import Planned
 from lanista.planning import Plan
 from lanista.runtime.collectives.group import Group
-from lanista.runtime.devices import CPU, borrowed, device_of, resolve_device
+from lanista.runtime.devices import borrowed, device_for, device_of
 from lanista.runtime.threads import KernelThreads, finish
 from lanista.space.choose import Choose
 from lanista.space.decisions import Decision
@@ -24,6 +26,7 @@ from lanista.study.run import Run
 from lanista.training import saving
 from lanista.training.feed import Feed, Reader
 from lanista.training.learner import Learner, Predictor
+from lanista.training.sources import as_source, batches_in
 from lanista.training.task import Task
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -37,13 +40,15 @@ class Result:
     history: list[dict[str, float]]
     fused: bool
     unfused_reason: str | None
+    parallel: Parallel | Plan | None = None
+    """How it was trained, with the plan in place of a `Pipeline` or "auto". It can be passed to `train` again."""
 
 
 def train(
     model: nn.Module,
     task: Task,
     *,
-    parallel: Parallel | None = None,
+    parallel: Parallel | Auto | Plan | Literal["auto"] | None = None,
     path: PathLike | None = None,
     seed: int = 0,
     choices: Mapping[str, Any] | None = None,
@@ -53,16 +58,18 @@ def train(
 ) -> Result:
     """Train `model` in place, as a search with this seed would. With a `path`, the same call resumes."""
     _check(model, task)
-    if isinstance(parallel, Plan):
-        raise UsageError("This version of Lanista makes plans but does not yet run them.")
-    if not (parallel is None or isinstance(parallel, Parallel)):
-        raise UsageError(f"parallel must come from lanista.parallel, such as DataParallel(2), not {parallel!r}.")
+    parallel = Auto() if parallel == "auto" else Planned.of(parallel) if isinstance(parallel, Plan) else parallel
+    if not (parallel is None or isinstance(parallel, Parallel | Auto)):
+        raise UsageError(
+            f'parallel must be "auto", a Plan, or from lanista.parallel, such as DataParallel(2), not {parallel!r}.'
+        )
     seed, home = whole_number("seed", seed, 0), device_of(model)
-    backends = Backends(fuse, deterministic, resolve_device(home if device is None and home != CPU else device))
+    backends = Backends(fuse, deterministic, device_for(model, device))
     file = None if path is None else absolute(path) / CHECKPOINT
     job = _Job(model, task, seed, dict(_given(model, choices)), backends, file)
     try:
-        learner = job.alone() if parallel is None else parallel.run(functools.partial(job.as_rank, parallel), backends)
+        mode = job.chosen_by(parallel) if isinstance(parallel, Auto) else parallel
+        learner = job.alone() if mode is None else mode.run(functools.partial(job.as_rank, mode), backends)
     finally:
         if device_of(model) != home:
             model.to(home)
@@ -73,6 +80,7 @@ def train(
         learner.history,
         learner.fused or learner.shared is not None,
         learner.reason,
+        getattr(learner, "plan", mode),
     )
 
 
@@ -129,6 +137,14 @@ class _Job:
     backends: Backends
     file: Path | None
 
+    def chosen_by(self, auto: Auto) -> Parallel | None:
+        from lanista.parallel.planned.planning import Subject, step_of
+
+        task = self.task
+        step = step_of(self.model, task, _choose(self.choices))
+        steps = task.epochs * (task.steps_per_epoch or batches_in(as_source(task.train, "train"), step.size))
+        return auto.choose(Subject(step, self.backends.device), steps, self.backends)
+
     def alone(self) -> Learner:
         with borrowed(self.backends.device), KernelThreads(1) as threads:
             learner = self.backends.learner(self.model, self.task, _choose(self.choices), self.seed, threads)
@@ -140,4 +156,6 @@ class _Job:
             start_alike(self.model, group)
             learner = parallel.learner(group, self.model, self.task, _choose(self.choices), self.seed, backends)
             with contextlib.closing(learner):
-                return Run(learner, group, parallel.method).finish(feed, self.file, self.choices)
+                Run(learner, group, parallel.method).finish(feed, self.file, self.choices)
+                learner.conclude()
+                return learner

@@ -21,7 +21,7 @@ from lanista.runtime.timing import Timings
 from lanista.space.choose import Choose
 from lanista.training.batches import Chunk, Placement, map_tensors, target_of
 from lanista.training.dropout import CounterDropout, Dropouts
-from lanista.training.losses import LossGuard, fit_targets, loss_name
+from lanista.training.losses import LossGuard, check_loss, fit_targets, loss_name
 from lanista.training.scoring import Prediction, score
 from lanista.training.task import Parameters, Task, clipping_limit
 
@@ -274,11 +274,7 @@ class Learner(Predictor):
                 self.guard.watch(None).check_labels(chunk)
 
     def _backward(self, loss: Any) -> Tensor:
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise UsageError(f"The loss must be a tensor with one element, but got {found}. Take its mean.")
-        if not loss.requires_grad:
-            raise TrialError("The loss does not depend on any trainable parameter.")
+        check_loss(loss)
         # Given a tensor, backward would leave the dropout mode before recomputing checkpointed blocks.
         torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)])
         return loss.detach()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lanista.errors import TrialError
+from lanista.errors import TrialError, UsageError
 from lanista.training.batches import Chunk, Table
 
 _MODULES: dict[type, str] = {
@@ -29,6 +29,14 @@ def loss_name(loss: Any) -> str | None:
     """The functional name of one of PyTorch's common losses, given as a module, function or partial."""
     function = getattr(loss, "func", loss)
     return _MODULES.get(type(loss)) or next((name for known, name in _FUNCTIONS.items() if known is function), None)
+
+
+def check_loss(loss: Any) -> None:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise UsageError(f"The loss must be a tensor with one element, but got {found}. Take its mean.")
+    if not loss.requires_grad:
+        raise TrialError("The loss does not depend on any trainable parameter.")
 
 
 def fit_targets(name: str | None, outputs: Any, targets: Any) -> Any:

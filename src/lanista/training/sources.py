@@ -1,5 +1,6 @@
 """The three kinds of data that a task accepts: a table in memory, a map-style dataset, an iterable."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,11 @@ def as_source(data: Any, name: str) -> Source:
             f"iterable of batches, not {type(data).__name__}."
         )
     return Batches(data)
+
+
+def batches_in(source: Source, batch_size: int) -> float:
+    """In one pass, or infinity if it does not say."""
+    return (_length(source.iterable) or math.inf) if isinstance(source, Batches) else len(source) / batch_size
 
 
 def _is_plain_loader(data: Any) -> bool:

@@ -31,7 +31,8 @@ def measure_cluster(devices: int | None = None) -> Cluster:
     return Cluster(found, min(links, key=lambda link: link.bandwidth, default=None))
 
 
-def _link(time_of: Callable[[int], float]) -> Link:
+def link_from(time_of: Callable[[int], float]) -> Link:
+    """`time_of` gives the ms in which so many bytes cross it."""
     latency, large = time_of(_SMALL), time_of(_LARGE)
     return Link(1e3 * _LARGE / max(large - latency, large / 2), latency)
 
@@ -41,7 +42,7 @@ def _copy_link(source: torch.device, target: torch.device) -> Link:
         data = torch.zeros(count, dtype=torch.uint8, device=source, pin_memory=source == CPU)
         return fastest(functools.partial(torch.empty_like(data, device=target).copy_, data), target, _REPEATS)
 
-    return _link(time_of)
+    return link_from(time_of)
 
 
 def _gloo_link() -> Link:
@@ -58,7 +59,9 @@ def _gloo_link() -> Link:
             for transfer in (group.recv, group.send) if rank else (group.send, group.recv):
                 transfer([data], 1 - rank, 0).wait()
 
-        return _link(lambda count: fastest(functools.partial(round_trip, torch.zeros(count // 4)), CPU, _REPEATS) / 2)
+        return link_from(
+            lambda count: fastest(functools.partial(round_trip, torch.zeros(count // 4)), CPU, _REPEATS) / 2
+        )
 
     with ThreadPoolExecutor(2) as pool:
         return next(iter(list(pool.map(as_rank, range(2)))))

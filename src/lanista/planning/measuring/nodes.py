@@ -12,7 +12,7 @@ from torch import Tensor
 from lanista.graph.graph import Node, Value
 from lanista.graph.memory import MemoryPlan
 from lanista.graph.watching import counting_flops, storages, stored_bytes, watching_memory
-from lanista.inspection.model_graph import ModelGraph, call_node
+from lanista.inspection.model_graph import ModelGraph, Origin, call_node, precision_of
 from lanista.planning.measuring.clock import now
 
 _REPEATS = 3
@@ -47,7 +47,7 @@ def node_costs(graph: ModelGraph, inputs: list[Tensor], device: torch.device, ra
             if node.name == "guard":
                 continue
             operands: dict[Value, Any] = {value: tensors.get(value, value.tensor) for value in node.operands}
-            alone, cost = _Alone(node, operands, graph.origins[node].takes_gradients), costs[node]
+            alone, cost = _Alone(node, operands, graph.origins[node], device), costs[node]
             for index, value in enumerate(node.outputs):
                 source = 0 if node.overwrites and not index else node.views.get(index)
                 buffers[value] = value if source is None else buffers.get(node.operands[source], node.operands[source])
@@ -81,15 +81,15 @@ def node_costs(graph: ModelGraph, inputs: list[Tensor], device: torch.device, ra
 class _Alone:
     """A node, cut off from the autograd graph of the others."""
 
-    def __init__(self, node: Node, operands: dict[Value, Tensor], takes_gradients: bool) -> None:
-        self._node, self._operands, self._takes_gradients = node, operands, takes_gradients
-        self._wanted = [value for value in operands if value.requires_grad and takes_gradients]
+    def __init__(self, node: Node, operands: dict[Value, Tensor], origin: Origin, device: torch.device) -> None:
+        self._node, self._operands, self._origin, self._device = node, operands, origin, device
+        self._wanted = [value for value in operands if value.requires_grad and origin.takes_gradients]
         self.has_backward = bool(self._wanted) and any(value.requires_grad for value in node.outputs)
 
     def watched(self) -> tuple[list[Tensor], list[Value], int, int]:
         """Its outputs, the values that it saves, the other bytes that it saves, and its peak."""
         saved: list[Tensor] = []
-        operands = self._fresh()
+        operands = self._fresh(self._wanted)
 
         def note(tensor: Tensor) -> Tensor:
             saved.append(tensor.detach())
@@ -107,22 +107,21 @@ class _Alone:
 
     def measured(self, clock: Callable[[], float]) -> tuple[float, float, float]:
         """How far `clock` advances in the forward, the backward, and the weights' part of the backward."""
-        operands = self._fresh()
-        start = clock()
-        outputs = self._forward(operands)
-        times = [clock() - start]
-        activations = [value for value in self._wanted if value.tensor is None]
+        activations, times = [value for value in self._wanted if value.tensor is None], []
+        # A custom function computes every gradient that its operands could take, so each try has a pass of its own.
         for wanted in [self._wanted, activations][: 1 + (activations != self._wanted)]:
-            backward = self._backward(outputs, wanted)
-            start = clock()
+            operands, start = self._fresh(wanted), clock()
+            outputs = self._forward(operands)
+            times.append(clock() - start)
+            backward, start = self._backward(outputs, wanted), clock()
             backward()
             times.append((clock() - start) * bool(wanted and self.has_backward))
         return times[0], times[1], times[1] - times[-1]
 
-    def _fresh(self) -> dict[Value, Tensor]:
+    def _fresh(self, wanted: list[Value]) -> dict[Value, Tensor]:
         with torch.enable_grad():
             self._leaves = {
-                value: tensor.detach().requires_grad_(value in self._wanted) for value, tensor in self._operands.items()
+                value: tensor.detach().requires_grad_(value in wanted) for value, tensor in self._operands.items()
             }
             operands = dict(self._leaves)
             if self._node.overwrites:
@@ -131,7 +130,8 @@ class _Alone:
         return operands
 
     def _forward(self, operands: dict[Value, Tensor]) -> list[Tensor]:
-        with torch.set_grad_enabled(self._takes_gradients and not self._node.updates):
+        takes_gradients = self._origin.takes_gradients and not self._node.updates
+        with torch.set_grad_enabled(takes_gradients), precision_of(self._origin, self._device):
             return call_node(self._node, operands.__getitem__, self._node.overwrites)
 
     def _backward(self, outputs: list[Tensor], wanted: list[Value]) -> Callable[[], Any]:

@@ -3,9 +3,8 @@
 import collections
 import contextlib
 import dataclasses
-import statistics
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,8 @@ from lanista.graph.graph import Node as Call
 from lanista.graph.watching import stored_bytes
 from lanista.inspection.model_graph import ModelGraph
 from lanista.inspection.recording import record_training
-from lanista.planning.measuring.clock import fastest, now
+from lanista.planning.measuring.calibration import calibrate, windows
+from lanista.planning.measuring.clock import fastest
 from lanista.planning.measuring.nodes import Cost, Rates, node_costs
 from lanista.planning.profile import Node, Profile, Tie
 from lanista.runtime.devices import device_of, free_bytes, resolve_device
@@ -31,6 +31,14 @@ META = torch.device("meta")
 BATCH_NORM_NOTE = "It has batch norm, whose statistics change if a batch is split."
 
 
+class Engines(NamedTuple):
+    """The faster kernels with which a step will be run."""
+
+    use_in: Callable[[ModelGraph], None]
+    updater: Callable[[Any], Any]
+    """Given an optimizer, an object whose `step` says whether it took that optimizer's step."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """A training step of a model."""
@@ -40,6 +48,7 @@ class Step:
     choose: Choose
     batch: Any
     size: int
+    engines: Engines | None = None
 
 
 def profile_step(step: Step, meta: bool | None, flops: float | None) -> Profile:
@@ -58,6 +67,23 @@ def profile_step(step: Step, meta: bool | None, flops: float | None) -> Profile:
         except Exception as error:
             where = " on the meta device, where tensors have no values" if meta else ""
             raise UsageError(f"A training step of the model fails{where}: {error!r}") from error
+
+
+def profile_graph(step: Step, graph: ModelGraph, inputs: list[Tensor], rates: Rates | None = None) -> Profile:
+    """Of a recording of the step's model. Beside the weights, it holds only a few nodes' tensors at a time."""
+    device = device_of(step.model)
+    if step.engines and not rates:
+        step.engines.use_in(graph)
+    costs = node_costs(graph, [tensor.clone() for tensor in inputs], device, rates)
+    if rates:
+        note = f"Times are estimates, at {rates.flops * 1e3:.3g} FLOPs and {rates.bytes * 1e3:.3g} bytes a second."
+    else:
+        calibrate(graph, inputs, costs, device)
+        note = (
+            f"Times were measured on {device}{f', with {torch.get_num_threads()} thread(s)' * (device.type == 'cpu')}."
+        )
+    has_norm = any(call.name == "batch_norm" and call.is_normalising_by_batch for call in graph.nodes)
+    return Profile(*_parts(graph, costs, *_optimizer(step, rates)), step.size, [note] + [BATCH_NORM_NOTE] * has_norm)
 
 
 def _is_too_large(step: Step, device: torch.device) -> bool:
@@ -96,18 +122,8 @@ class _Run:
 
     def profile(self, rates: Rates | None) -> Profile:
         graph, inputs = self.recorded()
-        with self._surroundings(), self._predictor.precision():
-            costs = node_costs(graph, inputs, self._device, rates)
-        if rates:
-            note = f"Times are estimates, at {rates.flops * 1e3:.3g} FLOPs and {rates.bytes * 1e3:.3g} bytes a second."
-        else:
-            self._calibrate(costs.values())
-            threads = f", with {torch.get_num_threads()} thread(s)" * (self._device.type == "cpu")
-            note = f"Times were measured on {self._device}{threads}."
-        notes = [note] + [BATCH_NORM_NOTE] * any(
-            call.name == "batch_norm" and call.is_normalising_by_batch for call in graph.nodes
-        )
-        return Profile(*_parts(graph, costs, *self._optimizer(rates)), self._step.size, notes)
+        with self._surroundings():
+            return profile_graph(dataclasses.replace(self._step, model=self._model), graph, inputs, rates)
 
     def _surroundings(self) -> contextlib.AbstractContextManager[Any]:
         return META if self._device == META else contextlib.nullcontext()
@@ -127,34 +143,32 @@ class _Run:
             raise UsageError("The loss must be a tensor with one element that depends on a trainable parameter.")
         return loss
 
-    def _calibrate(self, costs: Iterable[Cost]) -> None:
-        """Alone, a node has warmer caches and an engine to start. So the nodes' times are scaled to a whole step's."""
-        runs, costs = [], list(costs)
-        for _ in range(3):
-            self._model.zero_grad()
-            batch, start = self._batch()[0], now(self._device)
-            loss, middle = self._loss(batch), now(self._device)
-            loss.backward(inputs=list(Parameters(self._model)))
-            runs.append((middle - start, now(self._device) - middle))
-        forward, backward = map(statistics.median, zip(*runs, strict=True))
-        forward /= sum(cost.forward for cost in costs)
-        backward /= sum(cost.backward for cost in costs)
-        for cost in costs:
-            cost.forward, cost.backward = cost.forward * forward, cost.backward * backward
-            cost.weight_backward *= backward
 
-    def _optimizer(self, rates: Rates | None) -> tuple[Callable[[Tensor], int], float]:
-        """The bytes of its state for a weight, and the time of its step for each byte of weights."""
-        parameters = Parameters(self._model)
-        with without_loading_dynamo():
-            optimizer = self._step.task.optimizer(parameters, self._step.choose)
+def _optimizer(step: Step, rates: Rates | None) -> tuple[Callable[[Tensor], int], float]:
+    """The bytes of its state for a weight, and the time of its step for each byte of weights. It steps on copies."""
+    parameters, states, time = Parameters(step.model), dict[Tensor, int](), 0.0
+    with without_loading_dynamo():
+        optimizer = step.task.optimizer(parameters, step.choose)
+    own = {weight: (weight.data, weight.grad) for weight in parameters}
+    try:
         for weight in parameters:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        time = fastest(optimizer.step, self._device, 1 if rates else 3)
-        trained = stored_bytes(list(parameters))
-        if rates:
-            time = 4 * (trained + stored_bytes(list(optimizer.state.values()))) / rates.bytes
-        return lambda weight: stored_bytes(optimizer.state.get(weight, {})), time / trained
+            weight.grad = None
+        for some in windows(list(parameters), lambda weight: 4 * weight.nbytes):
+            for weight in some:
+                weight.data = weight.data.clone()
+                weight.grad = torch.full_like(weight, 1e-3)
+            updater = step.engines.updater(optimizer) if step.engines and not rates else None
+            take = updater.step if updater and updater.step() else optimizer.step
+            time += fastest(take, some[0].device, 1 if rates else 3)
+            for weight in some:
+                states[weight] = stored_bytes(optimizer.state.pop(weight, {}))
+                weight.grad, weight.data = None, own[weight][0]
+    finally:
+        for weight, (data, gradient) in own.items():
+            weight.data, weight.grad = data, gradient
+    trained = sum(weight.nbytes for weight in parameters)
+    time = 4 * (trained + sum(states.values())) / rates.bytes if rates else time
+    return lambda weight: states.get(weight, 0), time / trained
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

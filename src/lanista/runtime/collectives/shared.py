@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -73,12 +73,12 @@ class SharedChannel:
         words, reached = self._words, self._reached + 1
         self._reached, place = reached, _TAGS + reached % 2
         words[self.rank * _WORDS + place] = tag
-        self._order_memory()
+        self.order_memory()
         words[self.rank * _WORDS] = reached
         for peer in self._peers:
             if words[peer * _WORDS] < reached:
                 self.wait_for(peer, words, peer * _WORDS, reached)
-        self._order_memory()
+        self.order_memory()
         for peer in self._peers:
             if words[peer * _WORDS + place] != tag:
                 raise WorkerError(
@@ -160,7 +160,7 @@ class SharedChannel:
         self.barrier()
         return segment
 
-    def _order_memory(self) -> None:
+    def order_memory(self) -> None:
         """Arm may reorder loads and stores, but not across the release of a lock and its next acquisition."""
         with self._fence:
             pass
@@ -172,8 +172,12 @@ class SharedChannel:
         for _ in range(_SPINS):
             if words[place] >= reached:
                 return
+        self.wait_until(peer, lambda: words[place] >= reached)
+
+    def wait_until(self, peer: int, is_over: Callable[[], bool]) -> None:
+        """For something that `peer` is to do."""
         start = checked = time.monotonic()
-        while words[place] < reached:
+        while not is_over():
             now = time.monotonic()
             # Yielding lets more ranks than cores take turns. Sleeping would wake too late for a short wait.
             os.sched_yield() if now - start < _SECONDS_OF_YIELDING else time.sleep(2e-4)
@@ -181,7 +185,7 @@ class SharedChannel:
                 checked, has_ended = now, _has_ended(self._words[peer * _WORDS + _PROCESS])
                 if self._alarm[0]:
                     raise WorkerError(self._alarm[:_MESSAGE_BYTES].partition(b"\0")[0].decode(errors="replace"))
-                if has_ended and words[place] < reached:
+                if has_ended and not is_over():
                     raise WorkerError(f"Rank {peer} on this machine has ended, while rank {self.rank} waited for it.")
                 if now - start > self._timeout:
                     raise WorkerError(

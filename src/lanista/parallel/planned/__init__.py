@@ -1,0 +1,1 @@
+"""Running a `Plan`. See docs/pipelines.md."""

@@ -1,0 +1,205 @@
+"""Profiling and planning a live model, as the executor will run it."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lanista.errors import Unsupported, UsageError, whole_number
+from lanista.fusion.compiled.optimizers import Updater
+from lanista.graph.graph import Node
+from lanista.graph.shapes import is_sized_by_data
+from lanista.graph.watching import stored_bytes
+from lanista.parallel.planned.calls import use_fastest_kernels
+from lanista.parallel.planned.recording import Stateful, Studio, inputs_of
+from lanista.parallel.planned.rows import Roles, roles_of
+from lanista.parallel.server import check_separable
+from lanista.parallel.shards import rows_of
+from lanista.planning import Cluster, Plan, Profile
+from lanista.planning.measuring.profiler import BATCH_NORM_NOTE, Engines, Step, profile_graph, profile_step
+from lanista.planning.planner import STALE, TIME_LIMIT, solve
+from lanista.planning.shortfall import NoFit
+from lanista.planning.units import amount
+from lanista.runtime.devices import CPU, borrowed, core_count, device_of
+from lanista.runtime.seeding import private_generators
+from lanista.runtime.startup import without_loading_dynamo
+from lanista.space.choose import Choose
+from lanista.training.batches import Placement, map_tensors
+from lanista.training.feed import Reader
+from lanista.training.learner import Predictor
+from lanista.training.task import Parameters, Task
+
+_NORM_NOTE = "Batch norm's statistics would change if the batch were split. To allow that, pass microbatches."
+
+
+class Subject:
+    """A model's training step, to be profiled on `device`. Unless it is estimated, that takes little memory."""
+
+    def __init__(self, step: Step, device: torch.device, meta: bool | None = None, flops: float | None = None) -> None:
+        self.step, self._device, self._meta = (
+            dataclasses.replace(step, engines=Engines(use_fastest_kernels, Updater)),
+            device,
+            meta,
+        )
+        self._flops = None if flops is None else amount("flops", flops, positive=True)
+        self._profiles: dict[tuple[int, int], Profile] = {}
+
+    def profile(self, rows: int | None = None, sharing: int = 1, is_lean: bool = True) -> Profile:
+        """On the first `rows` of the batch, and on a CPU with the threads that each of `sharing` workers has."""
+        if (key := (rows or self.step.size, sharing)) not in self._profiles:
+            self._profiles[key] = self._profiled(self._first(key[0]), sharing, is_lean)
+        return self._profiles[key]
+
+    def _profiled(self, step: Step, sharing: int, is_lean: bool) -> Profile:
+        with borrowed(self._device):
+            if sharing > 1 and self._device.type == "cpu":
+                torch.set_num_threads(max(1, core_count() // sharing))
+            if is_lean and not self._meta and self._flops is None:
+                with contextlib.suppress(Unsupported, Stateful), self._studio() as (studio, batch):
+                    batch = rows_of(batch, slice(step.size), self.step.size)
+                    graph = studio.record(batch, 0).graph
+                    with studio.standing_in():
+                        return profile_graph(step, graph, [one.to(self._device) for one in inputs_of(batch)])
+            return profile_step(step, self._meta, self._flops)
+
+    def roles(self) -> Roles | str:
+        """Or why its batch cannot be split. A model that is only estimated is taken at its word."""
+        if self._meta or self._flops is not None or device_of(self.step.model).type == "meta" or self.step.size < 2:
+            return Roles(splits_norms=BATCH_NORM_NOTE in self.profile(min(2, self.step.size)).notes)
+        try:
+            with borrowed(self._device), self._studio() as (studio, batch):
+                return roles_of(studio, batch, studio.record(rows_of(batch, slice(2), self.step.size), 0))
+        except (Unsupported, Stateful) as refusal:
+            return str(refusal)
+        except Exception as error:  # a fault of the model's own shows again when it is profiled
+            return f"a part of the batch raises {error!r}"
+
+    def obstacle(self) -> str | None:
+        """Why no plan can run it, if that shows beforehand."""
+        try:
+            with borrowed(self._device), self._studio() as (studio, batch):
+                with without_loading_dynamo():
+                    weights = Parameters(self.step.model)
+                    check_separable(self.step.task.optimizer(weights, self.step.choose), set(weights))
+                with contextlib.suppress(Stateful):
+                    recording = studio.record(batch, 0)
+                    if any(recording.needs_weights(node) for node in recording.nodes if _is_fickle(node)):
+                        return "its control flow or sizes may depend on its weights"
+        except Unsupported as refusal:
+            return str(refusal)
+        return None
+
+    def bytes_needed(self, replicas: int) -> float:
+        """About what each of so many data-parallel workers needs. Only the weights count if it cannot be profiled."""
+        if self._sample is None:
+            return 4 * stored_bytes(list(self.step.model.parameters()))
+        sample, rows = self._sample, math.ceil(self.step.size / replicas) / (self._sample.batch_size or 1)
+        fixed = sum(part.resident(1) for part in (*sample.nodes, *sample.ties)) + sample.total("trained") * (
+            replicas > 1
+        )
+        return fixed + rows * (sample.total("kept") + 2 * max(node.output for node in sample.nodes))
+
+    @functools.cached_property
+    def _sample(self) -> Profile | None:
+        with contextlib.suppress(UsageError):
+            return self.profile(min(self.step.size, 2))
+        return None
+
+    def plan(
+        self,
+        cluster: Cluster,
+        *,
+        microbatches: int | None = None,
+        time_limit: float = TIME_LIMIT,
+        by_rule: bool = False,
+        **options: Any,
+    ) -> Plan:
+        """`by_rule` keeps timings from deciding how the batch is split, and so from changing the rounding."""
+        size, devices, schedule = self.step.size, len(cluster.devices), options.get("schedule", "flush")
+        if microbatches is not None and whole_number("microbatches", microbatches) > size:
+            raise UsageError(f"A batch of {size} cannot be split into {microbatches} micro-batches.")
+        time_limit, roles = amount("time_limit", time_limit, positive=True), self.roles()
+        counts, notes = [microbatches] if microbatches else _counts(size, devices), []
+        if isinstance(roles, str):
+            counts, notes = [1], [f"The batch is taken whole, because {roles}."]
+        elif roles.splits_norms and not microbatches:
+            counts, notes = [1], [_NORM_NOTE]
+        elif schedule in STALE and not microbatches:
+            # Two versions last for two steps, which must be enough to fill the pipeline.
+            counts = [1] if schedule == "stash" else [next((n for n in counts if n >= 2 * devices), counts[-1])]
+        elif roles.gathered and schedule == "flush":
+            options["schedule"], notes = "gpipe", ["The loss needs the whole batch, so all forward passes come first."]
+        if by_rule:
+            counts, options["replicate"] = [n for n in counts if n >= min(4 * devices, counts[-1])], False
+        plans, failure = list[Plan](), None
+        for count in counts:
+            if plans and (by_rule or count > 8 * devices):
+                break
+            profile = self.profile(-(-size // count), devices)
+            try:
+                seconds = time_limit / min(4, len(counts))
+                plans.append(solve(profile, cluster, microbatches=count, time_limit=seconds, **options))
+            except NoFit as error:
+                failure = error
+        if not plans:
+            assert failure is not None
+            failure.args = (" ".join([str(failure), *notes]),)
+            raise failure
+        best = min(plans, key=lambda one: one.period)
+        kept = (note for note in best.notes if _NORM_NOTE not in notes or note != BATCH_NORM_NOTE)
+        return dataclasses.replace(best, notes=(*notes, *kept))
+
+    def _first(self, rows: int) -> Step:
+        step = self.step
+        if whole_number("batch_size", rows) > step.size:
+            raise UsageError(f"The batch has {step.size} rows, so {rows} of them cannot be profiled.")
+        return dataclasses.replace(step, batch=rows_of(step.batch, slice(rows), step.size), size=rows)
+
+    @contextlib.contextmanager
+    def _studio(self) -> Iterator[tuple[Studio, Any]]:
+        step = self.step
+        predictor = Predictor(step.model, step.task, step.choose, 0, None)
+        studio, modes = Studio(predictor, self._device), {module: module.training for module in step.model.modules()}
+        if isinstance(predictor.loss_function, nn.Module):
+            predictor.loss_function.to(self._device)
+        try:
+            step.model.train()
+            yield studio, map_tensors(predictor.placement.convert, step.batch)
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+def step_of(model: nn.Module, task: Task, choose: Choose, batch_size: int | None = None) -> Step:
+    """On the task's first batch."""
+    size = batch_size or (task.batch_size(choose) if callable(task.batch_size) else task.batch_size)
+    reader = Reader(task.train, "train", 0, shuffle=False)
+    with private_generators():
+        try:
+            chunk = next(reader.chunks(whole_number("batch_size", size)))
+        finally:
+            reader.rewind()
+    return Step(model, task, choose, chunk.batch(0, Placement(CPU, None)), chunk.size(0))
+
+
+def _is_fickle(node: Node) -> bool:
+    return node.name == "guard" or (is_sized_by_data(node) and node.name not in ("getitem", "pack_padded_sequence"))
+
+
+def _counts(size: int, devices: int) -> list[int]:
+    """One micro-batch; one, four and eight for each device; and then more for as long as nothing fits.
+
+    They are equal if that needs under twice the rows in each.
+    """
+    limits = [1, devices, *(devices * 2**power for power in range(2, size.bit_length() + 1))]
+    divisors = [count for count in range(1, size + 1) if not size % count]
+    equal = [max(count for count in divisors if count <= limit) for limit in limits]
+    rows = [-(-size // min(limit, size)) for limit in limits]
+    return sorted(
+        {count if size < 2 * count * each else -(-size // each) for count, each in zip(equal, rows, strict=True)}
+    )
