@@ -1,5 +1,6 @@
 """Plans with cuts in awkward places, and training by them inside ranks that are already running."""
 
+import contextlib
 import copy
 import random
 import warnings
@@ -15,18 +16,38 @@ from lanista.planning import Cluster, Device, Link, Node, Profile, Stage, flushe
 from lanista.planning.layout import Problem
 from lanista.space.choose import Choose
 from lanista.study.single import _Job
+from lanista.training.batches import map_tensors
 from lanista.training.learner import Predictor
 
 CPU = torch.device("cpu")
+
+
+def momentum(parameters, choose):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+
+
+def task_on(*columns, **settings):
+    data = columns[0] if len(columns) == 1 else columns
+    loss = {} if "step" in settings else {"loss": torch.nn.functional.cross_entropy}
+    defaults = {"train": data, "valid": data, "optimizer": momentum, "batch_size": 8, "epochs": 2}
+    return lanista.Task(**defaults | loss | settings)
+
+
+@contextlib.contextmanager
+def in_float64(seed=0):
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def outline(model, task):
     """A profile with the model's graph and made-up costs, which is the same on every rank."""
     model, choose = copy.deepcopy(model).train(), Choose.fixed({})
     predictor, batch = Predictor(model, task, choose, 0, None), step_of(model, task, choose).batch
-    recording = Studio(predictor, CPU).advance(
-        lanista.training.batches.map_tensors(predictor.placement.convert, batch), 0
-    )
+    recording = Studio(predictor, CPU).advance(map_tensors(predictor.placement.convert, batch), 0)
     makers = {value: recording.name_of(node) for node in recording.graph.nodes for value in node.outputs}
     return Profile(
         [

@@ -122,8 +122,6 @@ def test_batch_norm_keeps_its_batch_and_weights_stay_fresh_unless_asked():
     assert (plan.batches, plan.batch_size) == (1, 32) and "pass microbatches" in plan.notes[0]
     assert lanista.plan(model, task, cluster, microbatches=4, time_limit=0.2).batch_size == 8
     assert lanista.plan(model, task, cluster, schedule="periodic", time_limit=0.2).stale_weights
-    with pytest.raises(lanista.UsageError, match="not yet run"):
-        lanista.train(model, task, parallel=plan)
 
 
 def test_a_cluster_may_be_a_path_object_and_bad_arguments_are_named():

@@ -13,7 +13,7 @@ _SIZED_BY_CONTENTS = re.compile("nonzero|argwhere|masked_select|bincount|unique.
 
 
 def is_sized_by_data(node: Node) -> bool:
-    return bool(_SIZED_BY_CONTENTS.fullmatch(node.name)) or (node.name != "setitem" and _may_vary(node))
+    return bool(_SIZED_BY_CONTENTS.fullmatch(node.name)) or (node.name not in ("setitem", "guard") and _may_vary(node))
 
 
 def check_fixed_shapes(node: Node) -> None:
@@ -24,7 +24,9 @@ def check_fixed_shapes(node: Node) -> None:
 def _may_vary(node: Node) -> bool:
     computed = [value for value in node.operands if not value.constant]
     # A computed whole number, like that in x[:, :lengths.max()], may be a size.
-    has_number = any(not (value.shape or value.dtype.is_floating_point) for value in computed)
+    has_number = any(
+        not (value.shape or value.dtype.is_floating_point or value.dtype == torch.bool) for value in computed
+    )
     if has_number and node.name not in _TAKE_NO_SIZES and not node.updates:
         return True
     if node.name in ("getitem", "setitem"):

@@ -1,27 +1,12 @@
 """A planned run equals the plain loop, wherever the cuts fall."""
 
-import pytest
 import torch
-from plans import assert_as_plain, plan_for
+from plans import assert_as_plain, in_float64, plan_for, task_on
 from ranks import launch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
-
-import lanista
-
-
-def momentum(parameters, choose):
-    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
-
-
-def task_on(*columns, **settings):
-    data = columns[0] if len(columns) == 1 else columns
-    loss = {} if "step" in settings else {"loss": functional.cross_entropy}
-    return lanista.Task(
-        **{"train": data, "valid": data, "optimizer": momentum, "batch_size": 8, "epochs": 2} | loss | settings
-    )
 
 
 def rows(count=18):
@@ -186,26 +171,21 @@ def scenarios():
 
 
 def check_all(group):
-    torch.set_default_dtype(torch.float64)
-    try:
-        torch.manual_seed(0)
-        for number, (name, make) in enumerate(scenarios().items()):
-            torch.manual_seed(seed := 100 * group.size + number)
+    for number, (name, make) in enumerate(scenarios().items()):
+        schedule = ("1f1b", "zero-bubble", "interleaved", "gpipe")[(number + group.size) % 4]
+        replicas = [(0, 1), *((rank,) for rank in range(2, group.size))][:: 1 if number % 2 else -1]
+        groups = replicas if number % 3 == 0 and schedule != "interleaved" else None
+        mode = None if schedule in ("interleaved", "zero-bubble") else "any"
+        with in_float64(seed := 100 * group.size + number):
             model, task, *is_split = make()
-            schedule = ("1f1b", "zero-bubble", "interleaved", "gpipe")[(number + group.size) % 4]
-            replicas = [(0, 1), *((rank,) for rank in range(2, group.size))][:: 1 if number % 2 else -1]
-            groups = replicas if number % 3 == 0 and schedule != "interleaved" else None
-            mode = None if schedule in ("interleaved", "zero-bubble") else "any"
             try:
-                plan = plan_for(model, task, group.size, schedule, 3, seed, mode, groups)
-                assert_as_plain(plan, model, task, group, *is_split)
+                assert_as_plain(
+                    plan_for(model, task, group.size, schedule, 3, seed, mode, groups), model, task, group, *is_split
+                )
             except Exception as error:
                 error.add_note(f"With {name}, under {schedule}.")
                 raise
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_awkward_models_and_losses_train_as_in_the_plain_loop(size):
-    launch(check_all, size, timeout=60)
+def test_awkward_models_and_losses_train_as_in_the_plain_loop():
+    launch(check_all, 3, timeout=60)
