@@ -208,9 +208,8 @@ def cap(side):
             pass
         time.sleep(0.005)
     outcome = process.stderr.read().strip().splitlines()[-1] if process.returncode else "trained"
-    print(
-        f"{side}, capped at {CAP / 1e9} GB: {outcome}. Peaks: {[round(one / 1e9, 2) for one in peaks.values() if one > 1e8]} GB"
-    )
+    sizes = [round(peak / 1e9, 2) for peak in peaks.values() if peak > 1e8]
+    print(f"{side}, capped at {CAP / 1e9} GB: {outcome}. The processes' peaks were {sizes} GB")
 
 
 if __name__ == "__main__":

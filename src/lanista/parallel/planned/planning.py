@@ -134,18 +134,25 @@ class Subject:
             counts = [1] if schedule == "stash" else [next((n for n in counts if n >= 2 * devices), counts[-1])]
         elif roles.gathered and schedule == "flush":
             options["schedule"], notes = "gpipe", ["The loss needs the whole batch, so all forward passes come first."]
-        if by_rule:
-            counts, options["replicate"] = [n for n in counts if n >= min(4 * devices, counts[-1])], False
-        plans, failure = list[Plan](), None
-        for count in counts:
-            if plans and (by_rule or count > 8 * devices):
+        options |= {"replicate": False} if by_rule else {}
+        # A profile takes as long as several steps on its rows. So from a likely count it goes on while that helps.
+        start = next((place for place, count in enumerate(counts) if count >= 4 * devices), len(counts) - 1)
+        plans, failure, seconds = list[Plan](), None, time_limit / min(3, len(counts))
+        for direction in counts[start:], counts[:start][::-1]:
+            for count in direction:
+                if plans and (by_rule or count > 8 * devices):
+                    break
+                try:
+                    profile = self.profile(-(-size // count), devices)
+                    plans.append(solve(profile, cluster, microbatches=count, time_limit=seconds, **options))
+                except NoFit as error:
+                    failure = failure if count < counts[start] else error
+                    if count < counts[start]:
+                        break
+                if plans and plans[-1].period > min(plan.period for plan in plans):
+                    break
+            if not plans or min(plans, key=lambda plan: plan.period) is not plans[0]:
                 break
-            profile = self.profile(-(-size // count), devices)
-            try:
-                seconds = time_limit / min(4, len(counts))
-                plans.append(solve(profile, cluster, microbatches=count, time_limit=seconds, **options))
-            except NoFit as error:
-                failure = error
         if not plans:
             assert failure is not None
             failure.args = (" ".join([str(failure), *notes]),)
@@ -192,11 +199,11 @@ def _is_fickle(node: Node) -> bool:
 
 
 def _counts(size: int, devices: int) -> list[int]:
-    """One micro-batch; one, four and eight for each device; and then more for as long as nothing fits.
+    """Of micro-batches: one, and then one, two, four and so on for each device.
 
     They are equal if that needs under twice the rows in each.
     """
-    limits = [1, devices, *(devices * 2**power for power in range(2, size.bit_length() + 1))]
+    limits = [1, *(devices * 2**power for power in range(size.bit_length() + 1))]
     divisors = [count for count in range(1, size + 1) if not size % count]
     equal = [max(count for count in divisors if count <= limit) for limit in limits]
     rows = [-(-size // min(limit, size)) for limit in limits]
