@@ -36,12 +36,20 @@ class Backends:
     device: torch.device
     cluster: Backend = "local"
     """Where any further ranks are started."""
+    prefix_device: torch.device | None = None
+    """Where a shared frozen prefix runs, if not beside its candidates."""
 
     def __post_init__(self) -> None:
         if self.fuse not in (True, False, "always", "batched"):
             raise UsageError(f"fuse must be True, False, 'always' or 'batched', not {self.fuse!r}.")
 
     def learner(self, model: nn.Module, task: Task, choose: Choose, seed: int, threads: KernelThreads) -> Learner:
+        learner = self._fastest(model, task, choose, seed, threads)
+        if self.prefix_device not in (None, learner.placement.device):
+            learner.prefix_device = self.prefix_device  # type: ignore[attr-defined]
+        return learner
+
+    def _fastest(self, model: nn.Module, task: Task, choose: Choose, seed: int, threads: KernelThreads) -> Learner:
         device = self.device
         if device == ANY_GPU:
             device = CPU if self.fuse in (True, "always") and _is_tiny(model, task) else resolve_device("cuda")

@@ -13,6 +13,7 @@ from torch import nn
 from lanista.errors import UsageError, seconds, whole_number
 from lanista.fusion.backends import Backends
 from lanista.graph.bytecode import is_library_module
+from lanista.runtime import ray_cluster
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.joining import TIMEOUT, is_one_of_several_ranks
 from lanista.runtime.collectives.launching import on_ranks
@@ -59,7 +60,10 @@ class Parallel(ABC):
 
 
 def default_workers(workers: int | None, backends: Backends) -> int:
-    return workers or (torch.cuda.device_count() if backends.device.type == "cuda" else core_count())
+    uses_gpus = backends.device.type == "cuda"
+    if not workers and backends.cluster == "ray":
+        return ray_cluster.capacity("GPU" if uses_gpus else "CPU")
+    return workers or (torch.cuda.device_count() if uses_gpus else core_count())
 
 
 def on_workers(
@@ -148,6 +152,10 @@ class RankLearner(Learner):
     def checkpoint(self) -> dict[str, Any]:
         """All ranks are asked at once, between epochs, and rank 0's answer is saved."""
         return saving.learner_state(self)
+
+    def resume(self, state: Any) -> None:
+        """All ranks are asked at once, and only rank 0 has the state."""
+        self.restore(self.group.broadcast_object(state))
 
     def restore(self, state: dict[str, Any]) -> None:
         """Every rank is given the same, perhaps from another number of workers."""

@@ -22,8 +22,9 @@ _KILLS = (KILLED, -15)
 class Custody:
     """Its methods are called under the ledger's lock."""
 
-    def __init__(self, ledger: Ledger, time_limit: float | None) -> None:
-        self.ledger, self.time_limit = ledger, time_limit
+    def __init__(self, ledger: Ledger, time_limit: float | None, may_plan: bool = False, has_gpus: bool = False):
+        """`has_gpus` says that each worker sees one of this machine's GPUs, and the search's process sees all."""
+        self.ledger, self.time_limit, self.may_plan, self.has_gpus = ledger, time_limit, may_plan, has_gpus
         self.has_killers = ledger.fact("has_killers") is True
         """Whether a candidate of this study has been found to kill its process."""
         stored = ledger.fact("suspects") or {}
@@ -31,6 +32,8 @@ class Custody:
         self.suspects |= {number: stored.get(str(number), _ISOLATED) for number in ledger.interrupted}
         self._losses: dict[int, int] = {}
         self._cramped: set[int] = set()
+        self.oversized: set[int] = set()
+        """These ran out of memory alone, and are tried again by a plan."""
         self._limits: list[_Limit] = []
         if self.suspects:
             self._save()
@@ -41,7 +44,7 @@ class Custody:
         return bool(self.suspects) or self.has_killers
 
     def is_solitary(self, number: int) -> bool:
-        return number in self.suspects or number in self._cramped
+        return number in self.suspects or number in self._cramped or number in self.oversized
 
     def most_held(self, is_driver: bool) -> float:
         return min((limit.size for limit in self._limits if limit.is_driver == is_driver), default=math.inf)
@@ -131,6 +134,8 @@ class Hand:
                     custody.accuse(ticket.number, _KILL, was_alone=True)
                 self.peak = max(self.peak, len(self.held) + 1) if self.held else 1
                 self.held[ticket.number] = time.monotonic()
+                if ticket.number in custody.oversized:  # its ranks could not wait for a stopper's verdict
+                    ticket.is_oversized = ticket.is_exempt = True
                 break
             return ticket
 
@@ -141,6 +146,9 @@ class Hand:
             if lacks_memory and self.peak > 1:
                 self._custody.shrink(self, {number})
                 report, lacks_memory = dataclasses.replace(report, state="paused", failure=None), False
+            elif lacks_memory and self._custody.may_plan and number not in self._custody.oversized:
+                self._custody.oversized.add(number)
+                report = dataclasses.replace(report, state="paused", failure=None)
             outlook = self._custody.record(report, is_to_blame=lacks_memory)
             since = self._waiting.pop(number, now)
             if report.state != "running":
@@ -184,4 +192,7 @@ class Hand:
             self.held.clear()
 
     def _admits(self, number: int) -> bool:
-        return not (self.held and self._custody.is_solitary(number))
+        custody = self._custody
+        if number in custody.oversized and custody.has_gpus and not (self.is_driver or custody.wants_isolation):
+            return False
+        return not (self.held and custody.is_solitary(number))

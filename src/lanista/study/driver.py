@@ -41,7 +41,9 @@ class Driver:
         self._problem, self._feed, self._ledger, self._proposer = problem, feed, ledger, proposer
         self._callbacks, self._site = callbacks, site
         self._cores = 1 if site.is_remote else site.cores
-        self._custody, self._parcel = Custody(ledger, time_limit), Parcel(problem, ledger.study.path)
+        may_plan = feed is not None and problem.sharing is None
+        self._custody = Custody(ledger, time_limit, may_plan, site.has_gpus and not site.is_remote)
+        self._parcel = Parcel(problem, ledger.study.path)
         self._hand = Hand(self._custody, is_driver=True)
         self.report, self.outlook = self._hand.report, ledger.outlook
 

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lanista.errors import StorageError, UsageError
@@ -61,11 +61,12 @@ def storing(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def write_whole(file: Path, content: bytes) -> None:
+def write_whole(file: Path, content: bytes | Callable[[Path], None]) -> None:
+    """`content` may be a function that writes it."""
     unfinished = file.with_name(file.name + UNFINISHED)
     with storing(file.parent):
         try:
-            unfinished.write_bytes(content)
+            content(unfinished) if callable(content) else unfinished.write_bytes(content)
             unfinished.replace(file)
         except OSError:
             unfinished.unlink(missing_ok=True)  # on a full disk, the database needs its room

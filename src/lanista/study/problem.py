@@ -77,6 +77,8 @@ class Ticket:
     """The choices and the weights of the trial that it starts from."""
     read: Callable[[Path], bytes] = Path.read_bytes
     """Gives those files, which may be on another machine."""
+    is_oversized: bool = False
+    """Whether it is to be trained by a plan."""
 
 
 @dataclass

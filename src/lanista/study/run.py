@@ -1,6 +1,7 @@
 """Taking one model through its epochs, with checkpoints. On several ranks, the first reads and writes them."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Mapping
@@ -27,6 +28,14 @@ def _architecture(module: nn.Module) -> Any:
     return type(module), shapes, is_library_module(type(module).__module__) and module.extra_repr()
 
 
+class _Alone:
+    """The checkpoints of a learner that is no rank."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.checkpoint = functools.partial(saving.learner_state, learner)
+        self.resume = functools.partial(saving.load_learner_state, learner)
+
+
 class Run:
     """The one member of a cohort."""
 
@@ -34,6 +43,7 @@ class Run:
         """After `deadline`, by the wall clock, it stops at the end of an epoch."""
         self._deadline = deadline
         self.learner, self._group, self._method = learner, group, method
+        self._keeper = learner if isinstance(learner, RankLearner) else _Alone(learner)
         self._file: Path | None = None
         self._checkpoints = saving.Checkpointer()
         self._drifting: list[str] = []
@@ -45,10 +55,10 @@ class Run:
             if file is not None:
                 if group.rank == 0:
                     stack.enter_context(writing_to(file.parent))
-                if state := group.broadcast_object(self._earlier_state(file, choices) if group.rank == 0 else None):
-                    learner.restore(state) if isinstance(learner, RankLearner) else saving.load_learner_state(
-                        learner, state
-                    )
+                state = self._earlier_state(file, choices) if group.rank == 0 else None
+                if group.broadcast_object(state is not None):
+                    self._keeper.resume(state)
+                del state
             if not learner.finished:
                 finish(fit([self], feed))
         return learner
@@ -59,13 +69,16 @@ class Run:
             (learner.finished or time.time() > self._deadline, self._checkpoints.is_due)
         )
         if self._file is not None and (is_over or is_due):
-            state = learner.checkpoint() if isinstance(learner, RankLearner) else saving.learner_state(learner)
-            if group.rank == 0:
-                write_whole(self._file, self._checkpoints.take(lambda: saving.pack(state | self._identity())).data)
+            self._checkpoints.take(functools.partial(self._save, self._file))
         return not is_over
 
     def failed(self, error: Exception) -> None:
         raise error
+
+    def _save(self, file: Path) -> None:
+        state = self._keeper.checkpoint()
+        if self._group.rank == 0:
+            write_whole(file, functools.partial(saving.write, state | self._identity()))
 
     def _earlier_state(self, file: Path, choices: Mapping[str, Any]) -> dict[str, Any] | None:
         learner = self.learner
@@ -75,7 +88,7 @@ class Run:
         self._fingerprint = Fingerprint(task_parts(learner.task) | settings | method)
         if not file.exists():
             return None
-        state = saving.unpack(file.read_bytes())
+        state = saving.unpack(file)
         self._drifting = state["drifting"]
         if changes := self._fingerprint.changes(state["fingerprint"], self._drifting):
             raise refusal(file.parent, changes, f"Undo the change, use another path, or delete {file}.")

@@ -1,6 +1,7 @@
 """Training trials in one process: the search's own, or a worker."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -73,6 +74,11 @@ class Runner:
             outlook = self._share_cores(self._office.outlook())
             if feed is None:
                 run_objective(self._problem.task, self._problem, ticket, self._office.report)  # type: ignore[arg-type]
+            elif ticket.is_oversized:
+                from lanista.study.oversized import train_oversized
+
+                build = functools.partial(candidates.starting, self._problem, ticket, self._sample)
+                train_oversized(self._problem, ticket, build, self._office.report)
             else:
                 self.cohorts.add(self._train(ticket, outlook, feed))
             return True

@@ -14,7 +14,7 @@ from lanista.exploration.inheritance import InheritedWeights
 from lanista.exploration.stoppers import Stopper
 from lanista.exploration.strategy import Strategy
 from lanista.fusion.backends import Backends, Fuse
-from lanista.runtime.devices import borrowed
+from lanista.runtime.devices import borrowed, resolve_device
 from lanista.runtime.ray_cluster import Backend
 from lanista.space.build import Builder
 from lanista.space.choose import FixedAnswers
@@ -70,6 +70,7 @@ def search(
     duplicates: Literal["exact", "architecture"] = "exact",
     workers: int | None = None,
     device: Any = None,
+    prefix_device: Any = None,
     backend: Backend = "local",
     path: PathLike | None = None,
     overwrite: bool = False,
@@ -83,7 +84,10 @@ def search(
     The arguments are described in docs/searching.md.
     """
     site, own_device = site_of(backend, device, _checked_workers(workers))
-    backends = Backends(fuse, deterministic, own_device, backend)
+    if prefix_device is not None and (device is None or backend != "local"):
+        raise UsageError("prefix_device needs a local search, and the candidates' own device, such as device='cpu'.")
+    prefix_device = None if prefix_device is None else resolve_device(prefix_device)
+    backends = Backends(fuse, deterministic, own_device, backend, prefix_device)
     goal, strategy = Goal.of(maximize, minimize), checked_strategy(strategy)
     _check(task, keep_epoch, duplicates, timeout=timeout, trial_timeout=trial_timeout)
     sharing = checked_sharing(weights, strategy, task, stopper)

@@ -18,6 +18,7 @@ from lanista.parallel.planned.modes import Planned
 from lanista.planning import Plan
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.devices import borrowed, device_for, device_of
+from lanista.runtime.ray_cluster import Backend, checked_backend
 from lanista.runtime.threads import KernelThreads, finish
 from lanista.space.choose import Choose
 from lanista.space.decisions import Decision
@@ -55,6 +56,7 @@ def train(
     fuse: Fuse = True,
     device: Any = None,
     deterministic: bool = False,
+    backend: Backend = "local",
 ) -> Result:
     """Train `model` in place, as a search with this seed would. With a `path`, the same call resumes."""
     _check(model, task)
@@ -64,7 +66,7 @@ def train(
             f'parallel must be "auto", a Plan, or from lanista.parallel, such as DataParallel(2), not {parallel!r}.'
         )
     seed, home = whole_number("seed", seed, 0), device_of(model)
-    backends = Backends(fuse, deterministic, device_for(model, device))
+    backends = Backends(fuse, deterministic, device_for(model, device), checked_backend(backend))
     file = None if path is None else absolute(path) / CHECKPOINT
     job = _Job(model, task, seed, dict(_given(model, choices)), backends, file)
     try:

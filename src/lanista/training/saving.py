@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import safetensors.torch
 import torch
@@ -22,6 +22,7 @@ from lanista.runtime.devices import device_of
 from lanista.runtime.startup import without_loading_dynamo
 from lanista.training.learner import Learner
 
+Taken = TypeVar("Taken")
 FORMAT_VERSION = 1
 CHOICES: "weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]" = weakref.WeakKeyDictionary()
 """The choices of each model restored from a trial, for a task that asks for them again."""
@@ -40,7 +41,7 @@ class Checkpointer:
     def take_if_due(self, packing: Callable[[], "Packed"]) -> "Packed | None":
         return self.take(packing) if self.is_due else None
 
-    def take(self, packing: Callable[[], "Packed"]) -> "Packed":
+    def take(self, packing: Callable[[], Taken]) -> Taken:
         start = time.monotonic()
         packed = packing()
         # Writing it will take about as long again.
@@ -76,10 +77,25 @@ class Deferred(Packed):
 
 def pack(tree: Any, frozen_apart: bool = False) -> Packed:
     """Nested dicts, lists and tuples of tensors and plain values. Tied tensors are stored once."""
+    tensors, header, frozen = _flattened(tree, frozen_apart)
+    return Packed(safetensors.torch.save(tensors, header), frozen)
+
+
+def write(tree: Any, file: Path) -> None:
+    """As `pack`, straight from the tensors' own memory."""
+    tensors, header, _ = _flattened(tree, frozen_apart=False)
+    try:
+        safetensors.torch.save_file(tensors, file, header)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+
+
+def _flattened(tree: Any, frozen_apart: bool) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Tensor | bytes]]:
     frozen: dict[str, Tensor | bytes] = {}
     needed: set[str] = set()
     tensors: dict[str, Tensor] = {}
     names: dict[Any, str] = {}
+    memories: set[int] = set()
 
     def encode(item: Any, path: str) -> Any:
         if isinstance(item, Tensor) and frozen_apart and (original := original_of(item)):
@@ -90,7 +106,11 @@ def pack(tree: Any, frozen_apart: bool = False) -> Packed:
             identity = dense.untyped_storage()._cdata, dense.storage_offset(), dense.shape, dense.stride(), dense.dtype
             if identity not in names or item.layout != torch.strided:
                 names[identity] = path
-                tensors[path] = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
+                # safetensors refuses tensors that share memory, or that are a part of theirs.
+                is_own = identity[0] not in memories and dense.nbytes == dense.untyped_storage().nbytes()
+                is_ready = is_own and dense.is_contiguous() and not original_of(item)
+                tensors[path] = dense.to("cpu", memory_format=torch.contiguous_format, copy=not is_ready)
+                memories.add(identity[0])
             return {"tensor" if item.layout == torch.strided else "sparse": names[identity]}
         if isinstance(item, Packed):
             tensors[path] = torch.frombuffer(bytearray(item.data), dtype=torch.uint8)
@@ -109,14 +129,15 @@ def pack(tree: Any, frozen_apart: bool = False) -> Packed:
         raise TrialError(f"{path.lstrip('/')} is a {type(item).__name__}, which cannot be saved without pickle.")
 
     header = {"format_version": str(FORMAT_VERSION), "tree": json.dumps(encode(tree, ""))}
-    return Packed(safetensors.torch.save(tensors, header | {"needs": " ".join(sorted(needed | set(frozen)))}), frozen)
+    return tensors, header | {"needs": " ".join(sorted(needed | set(frozen)))}, frozen
 
 
-def unpack(data: bytes, folder: Path | None = None, read: Callable[[Path], bytes] = Path.read_bytes) -> Any:
-    """`folder` is where any frozen weights are, and `read` fetches them."""
+def unpack(data: bytes | Path, folder: Path | None = None, read: Callable[[Path], bytes] = Path.read_bytes) -> Any:
+    """`folder` is where any frozen weights are, and `read` fetches them. A file's tensors are read when used."""
     with reporting_damage():
-        tensors = safetensors.torch.load(data)
-        header = _header(io.BytesIO(data))
+        tensors = safetensors.torch.load_file(data) if isinstance(data, Path) else safetensors.torch.load(data)
+        with data.open("rb") if isinstance(data, Path) else io.BytesIO(data) as file:
+            header = _header(file)
         if int(header["format_version"]) > FORMAT_VERSION:
             raise LanistaError("These weights were saved by a newer Lanista. Upgrade to read them.")
         tree = json.loads(header["tree"])

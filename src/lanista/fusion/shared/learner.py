@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -49,12 +50,15 @@ def _trial_examples(table: Table) -> Table:
 
 
 class SharingLearner(Learner):
+    prefix_device: torch.device | None = None
+
     def __init__(self, *args: Any, measure: bool) -> None:
         """With `measure`, timings may pick between ways of doing the same thing."""
         super().__init__(*args)
         self._measure = measure
         self._sharing: dict[bool, _Found] = {}
         self._prefix: Prefix | None = None
+        self._elsewhere: dict[bool, tuple[Any, nn.Module, Any]] = {}
         self._stamps: dict[Tensor, Any] = {}
         self._frozen: dict[str, nn.Module] = {}
         self._idle: set[str] = set()
@@ -225,7 +229,12 @@ class SharingLearner(Learner):
         return bool((first.double() - second.double()).norm() <= tolerance * first.double().norm())
 
     def _compute(self, prefix: Prefix, training: bool, table: Table, rows: Tensor) -> list[Tensor]:
-        model, forward = self._spare(training)
+        is_trial, placement = len(rows) <= _TRIAL_EXAMPLES + 2, self.placement
+        if self.prefix_device is None or is_trial:
+            model, forward = self._spare(training)
+        else:
+            placement = dataclasses.replace(placement, device=self.prefix_device)
+            model, forward = self._spare_elsewhere(prefix, training, self.prefix_device)
         features = [
             torch.empty(len(rows), *value.shape[1:], dtype=value.dtype, device="cpu") for value in prefix.features
         ]
@@ -245,11 +254,18 @@ class SharingLearner(Learner):
         with torch.no_grad(), intercepting(frozen_modules(model), keeping), linear:
             for part in rows.split(min(_MOST_EXAMPLES_AT_ONCE, self.task.evaluation_batch_size)):
                 calls = iter(prefix.calls)
-                is_trial = len(rows) <= _TRIAL_EXAMPLES + 2
                 with contextlib.nullcontext() if is_trial else self._spare_cores(), contextlib.suppress(_Enough):
-                    forward(table.take(part, self.placement))
+                    forward(table.take(part, placement))
                 start += len(part)
         return features
+
+    def _spare_elsewhere(self, prefix: Prefix, training: bool, device: torch.device) -> tuple[nn.Module, Any]:
+        """The latest for each mode stays there, as data that is loaded needs it for every chunk."""
+        key = prefix.key, [call.path for call in prefix.calls], device
+        if self._elsewhere.get(training, (None,))[0] != key:
+            model, forward = self._spare(training)
+            self._elsewhere[training] = key, model.to(device), forward
+        return self._elsewhere[training][1:]
 
     def _spare_cores(self) -> contextlib.AbstractContextManager[None]:
         """The surroundings in which features are computed."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lanista.errors import Unsupported, UsageError
 from lanista.fusion.backends import Backends
 from lanista.graph.watching import stored_bytes
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.mode import RankLearner, start_alike
 from lanista.parallel.planned.agenda import Timetable
 from lanista.parallel.planned.calls import use_fastest_kernels
 from lanista.parallel.planned.executor import Executor
@@ -62,7 +62,7 @@ class PlanLearner(RankLearner):
             check_separable(self.optimizer, set(self._parameters))
             may_split_norms = plan.batches > 1 or (plan.stale_weights and BATCH_NORM_NOTE in plan.notes)
             self._scripts = Scripts(Studio(self, backends.device), may_split_norms)
-        self._part_size = 0
+        self._part_size, self._is_restored = 0, False
         self._running: Any = None
         self._losses: list[tuple[Tensor, int]] = []
 
@@ -95,17 +95,36 @@ class PlanLearner(RankLearner):
         last = self.executor.last_rank
         return self.group.broadcast_object(Learner.scores(self) if self.group.rank == last else None, last)
 
-    def collect(self, with_state: bool = False) -> None:
-        """Bring rank 0's model up to date. Under torchrun every rank ends with the model."""
-        if self._running is not None:
-            self._weights.collect([0] if self.group.is_launched or with_state else range(self.group.size), with_state)
-
-    def checkpoint(self) -> dict[str, Any]:
-        self.collect(with_state=True)
+    @contextlib.contextmanager
+    def collected(self) -> Iterator[None]:
+        """For a while, rank 0's model and optimizer are whole and up to date."""
+        self._weights.collect(with_state=True)
         try:
-            return super().checkpoint() if self.group.rank == 0 else {}
+            yield
         finally:
             self._weights.forget_collected_state()
+
+    def checkpoint(self) -> dict[str, Any]:
+        with self.collected():
+            return super().checkpoint() if self.group.rank == 0 else {}
+
+    def resume(self, state: Any) -> None:
+        if self.group.rank == 0:
+            self.restore(state)
+        self.follow_rank_0()
+
+    def follow_rank_0(self) -> None:
+        """Once that has been restored. The others get their weights and optimizer state when they come to hold them."""
+        state, weights = super().checkpoint(), dict(self.model.named_parameters(remove_duplicate=False))
+        state["optimizer"]["state"] = {}
+        state["model"]["weights"] = {
+            name: one for name, one in state["model"]["weights"].items() if name not in weights
+        }
+        state = self.group.broadcast_object(map_tensors(Tensor.cpu, state))
+        self._is_restored = bool(state["history"])
+        if self._is_restored and self.group.rank:
+            state["model"]["weights"] |= weights  # copying a tensor onto itself does not touch it
+            self.restore(state)
 
     def resident_bytes(self) -> int:
         """What this rank holds between steps."""
@@ -113,7 +132,9 @@ class PlanLearner(RankLearner):
         return stored_bytes([held, kept_by(self.model), list(self.optimizer.state.values())]) + self._mail.ring_bytes
 
     def conclude(self) -> None:
-        self.collect()
+        if self._running is not None:
+            self._weights.collect(with_state=False)
+        start_alike(self.model, self.group)
 
     def close(self) -> None:
         if self._running is not None:
@@ -190,7 +211,7 @@ class PlanLearner(RankLearner):
             raise UsageError("The ranks make different calls for one batch. Each must run the same model and task.")
         if self._weights.lacks(uses, changing):
             self.executor.drain()
-            self._weights.place(uses, changing)
+            self._weights.place(uses, changing, self._is_restored)
         if is_first and (self.group.rank == 0 or not self.group.is_launched) and self.group.size > 1:
             self._weights.set_aside()
         self._tell_obstacle()

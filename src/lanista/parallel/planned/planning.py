@@ -60,7 +60,8 @@ class Subject:
             if sharing > 1 and self._device.type == "cpu":
                 torch.set_num_threads(max(1, core_count() // sharing))
             if is_lean and not self._meta and self._flops is None:
-                with contextlib.suppress(Unsupported, Stateful), self._studio() as (studio, batch):
+                # A lazy layer needs a copy of the model, and a fault of its own shows again there.
+                with contextlib.suppress(Exception), self._studio() as (studio, batch):
                     batch = rows_of(batch, slice(step.size), self.step.size)
                     graph = studio.record(batch, 0).graph
                     with studio.standing_in():

@@ -48,8 +48,8 @@ class Weights:
             for tensor, groups in uses.items()
         )
 
-    def place(self, uses: Uses, changing: set[Tensor]) -> None:
-        """Bring each weight to the devices that read it. Nothing may be in flight."""
+    def place(self, uses: Uses, changing: set[Tensor], is_restored: bool) -> None:
+        """Bring each weight to the devices that read it. Nothing may be in flight. Only rank 0 reads a checkpoint."""
         self.share_buffers()
         self._homes |= {tensor: groups[0][0] for tensor, groups in uses.items() if tensor in changing}
         loads = collections.Counter[int]()
@@ -58,9 +58,12 @@ class Weights:
             if weight not in self.owners:
                 self.owners[weight], self.holders[weight] = min(uses[weight][0], key=loads.__getitem__), wanting
                 loads[self.owners[weight]] += weight.nbytes
+                value, state = weight.data, self._optimizer.state.pop(weight, None)
+                for rank in sorted(wanting - {0}) if is_restored else ():
+                    value, state = self._pass_on(weight, 0, rank, (value, state)) or (value, state)
                 if self._rank in wanting:
-                    weight.data = weight.data.to(self._device, copy=True)
-                self._take_state(weight, self._optimizer.state.pop(weight, None))
+                    weight.data = value.to(self._device, copy=True)
+                self._take_state(weight, state)
             for rank in sorted(wanting - self.holders[weight]):
                 self._hand_over(weight, rank)
 
@@ -151,21 +154,15 @@ class Weights:
                 if rank != self._rank:
                     buffer.data.copy_(value)
 
-    def collect(self, ranks: Sequence[int], with_state: bool) -> None:
-        """Give these ranks every weight, and perhaps its optimizer state, without taking up their memory."""
+    def collect(self, with_state: bool) -> None:
+        """Give rank 0 every weight, and perhaps its optimizer state, without taking up its memory."""
+        states = self._optimizer.state
         for weight, owner in self.owners.items():
-            label, state = ("collected", self._numbers[weight]), self._optimizer.state
-            for rank in ranks:
-                if rank != owner == self._rank:
-                    self._mail.send(rank, label, (weight.data, state.get(weight) if with_state else None))
-                    self._mail.receive(rank, label)  # or the weights would pile up there
-                elif owner != rank == self._rank:
-                    value, theirs = self._mail.receive(owner, label)
-                    self._mail.send(owner, label, None)
-                    if rank not in self.holders[weight]:
-                        weight.data = spill(value)
-                    if theirs:
-                        state[weight] = map_tensors(spill, theirs)
+            if owner and (got := self._pass_on(weight, owner, 0, (weight.data, with_state and states.get(weight)))):
+                if 0 not in self.holders[weight]:
+                    weight.data = spill(got[0])
+                if got[1]:
+                    states[weight] = map_tensors(spill, got[1])
 
     def forget_collected_state(self) -> None:
         for weight, owner in self.owners.items():
@@ -179,15 +176,24 @@ class Weights:
             self._optimizer.state[weight] = moved
 
     def _hand_over(self, weight: Tensor, rank: int) -> None:
-        owner, label = self.owners[weight], ("handed", self._numbers[weight])
         self.holders[weight].add(rank)
-        if owner == self._rank:
-            older = {key: some[weight] for key, some in self._older.items() if weight in some}
-            self._mail.send(rank, label, (weight.data, older))
-        elif rank == self._rank:
-            weight.data, older = map_tensors(lambda one: one.to(self._device), self._mail.receive(owner, label))
+        older = {key: some[weight] for key, some in self._older.items() if weight in some}
+        if got := self._pass_on(weight, self.owners[weight], rank, (weight.data, older)):
+            weight.data, older = map_tensors(lambda one: one.to(self._device), got)
             for key, version in older.items():
                 self._older[key][weight] = version
+
+    def _pass_on(self, weight: Tensor, source: int, target: int, content: Any) -> Any:
+        """The target gets the source's `content`. The source waits for that, or such messages would pile up."""
+        label = "passed", self._numbers[weight]
+        if self._rank == source:
+            self._mail.send(target, label, content)
+            self._mail.receive(target, label)
+        elif self._rank == target:
+            content = self._mail.receive(source, label)
+            self._mail.send(source, label, None)
+            return content
+        return None
 
     def _retire(self, owner: int, version: int, weights: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         """Keep the present version while later steps need it. Returns the one that none does any more."""

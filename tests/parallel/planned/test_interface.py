@@ -1,0 +1,251 @@
+"""Plans through the calls that users make: `Pipeline`, "auto", checkpoints, searches, torchrun and failures."""
+
+import copy
+import json
+import os
+
+import pytest
+import torch
+import toys
+from plans import assert_as_plain, in_float64, plan_for, task_on, train_by
+from ranks import launch, start_job
+from torch import nn
+
+import lanista
+from lanista.parallel import Auto, Pipeline, auto
+from lanista.planning import Cluster, NoFit, Plan
+from lanista.study import run
+from lanista.training import saving
+
+
+def mlp(width=160, depth=6):
+    torch.manual_seed(0)
+    hidden = (nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth))
+    return nn.Sequential(nn.Linear(4, width), *hidden, nn.Linear(width, 3))
+
+
+def blobs(**settings):
+    torch.manual_seed(1)
+    return task_on(torch.randn(40, 4), torch.randint(3, (40,)), **{"batch_size": 16} | settings)
+
+
+def assert_trains_as_plain(model, task, parallel):
+    plain = copy.deepcopy(model)
+    expected, result = lanista.train(plain, task, fuse=False), lanista.train(model, task, parallel=parallel)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(result.history, expected.history, rtol=1e-4, atol=1e-5)
+    assert all(weight.untyped_storage().resizable() and weight.grad is None for weight in model.parameters())
+    return result
+
+
+def weight_bytes(model):
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def test_auto_splits_a_model_that_no_device_can_hold_and_keeps_within_the_memory():
+    model, task = mlp(384), blobs(metrics=["accuracy"])
+    memory = 2.6 * weight_bytes(model)  # with gradients and momentum, it needs three times its weights
+    plan = assert_trains_as_plain(model, task, Auto(2, memory=memory)).parallel
+    assert len({stage.devices for stage in plan.stages}) == 2 and not plan.stale_weights
+    before = copy.deepcopy(model.state_dict())
+    measured = lanista.measure(model, task, plan)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(weight_bytes(model) < used <= memory for used in measured.memory)
+    assert {(one.kind, one.stage) for one in measured.operations} >= {("forward", 0), ("backward", 1)}
+    measured.save("plan.json")
+    assert Plan.load("plan.json").stages == plan.stages and "predicted" in repr(measured)
+    with open("plan.json") as file:
+        assert len(json.load(file)["measured"]) == len(measured.operations)
+
+
+def test_auto_stays_in_one_process_for_a_short_run_and_races_the_modes_for_a_long_one(monkeypatch):
+    assert assert_trains_as_plain(mlp(16), blobs(), "auto").parallel is None
+    monkeypatch.setattr(auto, "_SHORT_SECONDS", 0)
+    monkeypatch.setattr("lanista.parallel.planned.trials.time_alone", lambda step, backends: 1e9)
+    assert assert_trains_as_plain(mlp(16), blobs(), Auto(2)).parallel is not None
+
+
+def test_one_worker_says_what_to_allow_when_batch_norm_does_not_fit():
+    model = nn.Sequential(mlp(64, 2), nn.BatchNorm1d(3))
+    task = task_on(torch.randn(4096, 4), torch.randint(3, (4096,)), batch_size=4096, epochs=1)
+    with pytest.raises(NoFit, match=r"short.*Batch norm.*microbatches"):
+        lanista.train(model, task, parallel=Auto(1, memory="1MB"))
+    plan = lanista.train(model, task, parallel=Pipeline(1, memory="1MB", microbatches=16)).parallel
+    assert model[1].num_batches_tracked == plan.batches == 16
+
+
+def resume_under_other_plans(group):
+    class Stop(Exception):
+        pass
+
+    def stop_after_saving(self):
+        ended(self)
+        raise Stop
+
+    ended, folder = run.Run.epoch_ended, group.broadcast_object(os.getcwd())
+    settings = {"epochs": 3, "optimizer": lambda weights, _: torch.optim.AdamW(weights, eps=1e-4)}
+    with in_float64():
+        task = blobs(
+            scheduler=lambda one, _: torch.optim.lr_scheduler.StepLR(one, 2), scheduler_interval="step", **settings
+        )
+        make, file = lambda: nn.Sequential(mlp(), nn.BatchNorm1d(3)), run.Path(folder, "checkpoint.safetensors")
+        for groups in [(0,), (1,), (0,), (1,)], [(1,), (0,)]:
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop):
+                patch.setattr(saving.Checkpointer, "is_due", True)
+                patch.setattr(run.Run, "epoch_ended", stop_after_saving)
+                schedule = "interleaved" if len(groups) == 4 else "1f1b"
+                train_by(plan_for(make(), task, 2, schedule, parts=1, groups=groups), make(), task, group, file)
+        if group.rank == 0:
+            make().load_state_dict(saving.unpack(file)["model"]["weights"], strict=True)
+            resumed, plain = make(), make()
+            history = lanista.train(resumed, task, path=folder, fuse=False).history
+            torch.testing.assert_close(history, lanista.train(plain, task, fuse=False).history)
+            torch.testing.assert_close(resumed.state_dict(), plain.state_dict())
+
+
+def test_a_checkpoint_resumes_under_another_plan_and_in_the_plain_module():
+    launch(resume_under_other_plans, 2, timeout=60)
+
+
+def test_a_search_plans_the_candidate_that_runs_out_of_memory():
+    class Large(nn.Sequential):
+        def forward(self, x):
+            # Lanista's own recording keeps no activations, and passes through hooks that say so.
+            if self.training and torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+                raise torch.OutOfMemoryError("out of memory")
+            return super().forward(x)
+
+    def space(choose):
+        return choose("kind", [nn.Sequential, Large])(*mlp(16, 2))
+
+    study = lanista.search(space, blobs(), minimize="loss", fuse=False, keep="all", progress=False, workers=1)
+    small, large = sorted(study.trials, key=lambda trial: "Plan" in trial.unfused_reason)
+    assert study.summary == "2 complete" and "ran out of memory" in large.unfused_reason
+    torch.testing.assert_close(large.history, small.history)
+    torch.testing.assert_close(large.model().state_dict(), small.model().state_dict())
+
+
+def test_ranks_on_two_machines_all_end_with_the_plain_loops_model(tmp_path):
+    script = """
+        import copy, lanista, plans, torch
+        from torch import nn
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 4, sparse=True), *(nn.Linear(4, 4) for _ in range(4)), nn.Flatten())
+        sgd = lambda weights, _: torch.optim.SGD(weights, 0.1)
+        task = plans.task_on(torch.randint(9, (18, 2)), torch.randint(8, (18,)), optimizer=sgd)
+        for parallel in plans.plan_for(model, task, 3, groups=[(1, 2), (0,)]), lanista.parallel.Pipeline():
+            plain = copy.deepcopy(model)
+            history = lanista.train(model, task, parallel=parallel).history
+            torch.testing.assert_close(history, lanista.train(plain, task, fuse=False).history, rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(model.state_dict(), plain.state_dict())
+        print("equal")
+    """
+    assert [toys.output_of(process).strip() for process in start_job(script, [0, 0, 1], tmp_path)] == ["equal"] * 3
+
+
+class Lookup(nn.Sequential):
+    def forward(self, x, index):
+        return super().forward(x).gather(1, index)
+
+
+def test_an_error_in_a_later_stage_reaches_the_caller_and_leaves_a_usable_model():
+    model, index = Lookup(*mlp()), torch.zeros(8, 3, dtype=torch.long)
+    task = task_on([(torch.randn(8, 4), index + 3 * bad, index[:, 0]) for bad in (0, 0, 1)])
+    with pytest.raises(RuntimeError, match="out of bounds") as raised:
+        lanista.train(model, task, parallel=plan_for(model, task, 2))
+    assert "rank 1" in raised.value.__notes__[-1]
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
+    assert model(torch.randn(8, 4), index).isfinite().all()
+
+
+class Ruled(nn.Module):
+    def __init__(self, rule):
+        super().__init__()
+        self.first, self.last, self.rule, self.seen = nn.Linear(4, 4), nn.Linear(4, 3), rule, []
+
+    def forward(self, x):
+        return self.last(self.rule(self, self.first(x)))
+
+
+def carrying(net, y):
+    last, net.last_mean = getattr(net, "last_mean", 0), y.detach().mean(0)
+    return y - last
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        (lambda net, y: y * y.mean().item(), "tensor's value"),
+        (lambda net, y: y if y.std() > 0.4 else -y, "control flow or sizes depend on its weights"),
+        (lambda net, y: y * len(y[y > 0]), "control flow or sizes depend on its weights"),
+        (carrying, "carries a tensor"),
+        (lambda net, y: net.seen.append(y.detach()) or y, "stores a new tensor"),
+        (lambda net, y: y + net.last.weight.data.clamp_(-0.1, 0.1).sum(), "changes a parameter"),
+    ],
+)
+def test_what_no_graph_can_stand_for_is_refused_and_the_model_is_left_alone(rule, cause):
+    task = blobs()
+    model, plan = Ruled(rule), plan_for(Ruled(lambda net, y: y), task, 1, parts=1)
+    plan = lanista.planning.Plan(
+        **vars(plan)
+        | {
+            "stages": [
+                plan.stages[0]._replace(
+                    nodes=(
+                        *plan.stages[0].nodes,
+                        "mul",
+                        "gt",
+                        "std",
+                        "guard",
+                        "neg",
+                        "getitem",
+                        "sum",
+                        "add",
+                        "data",
+                        "clamp",
+                    )
+                )
+            ]
+        }
+    )
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(lanista.UsageError, match=cause):
+        lanista.train(model, task, parallel=plan)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not model.seen
+
+
+def test_bad_arguments_are_named():
+    task = blobs()
+    for make, message in [
+        (lambda: Pipeline(2, schedule="gpip"), "Did you mean 'gpipe'"),
+        (lambda: Pipeline(2, microbatches=0), "microbatches must be"),
+        (lambda: Auto(memory="lots"), "memory"),
+        (lambda: lanista.train(mlp(), task, parallel="pipeline"), "parallel must be"),
+        (lambda: lanista.train(mlp(), task, parallel=plan_for(Ruled(lambda net, y: y), task, 1)), "another model"),
+        (lambda: lanista.train(nn.LazyLinear(3), task, parallel=plan_for(nn.Linear(4, 3), task, 1)), "lazy"),
+        (lambda: lanista.measure(mlp(), task, "auto"), "a Plan"),
+    ]:
+        with pytest.raises(lanista.UsageError, match=message):
+            make()
+
+
+def test_the_measured_run_judges_placements():
+    cluster = Cluster.uniform(2, "1GB", "1GB/s")
+    plan = lanista.place(mlp(16, 2), blobs(), cluster, judge="measured", evaluations=2, method="list")
+    assert plan.schedule == "placed" and "It was judged at" in plan.notes[0]
+
+
+def test_mixed_precision_follows_the_plain_loop():
+    model, task = mlp(32, 2), blobs(precision="bfloat16", epochs=1)
+    launch(
+        lambda group: assert_as_plain(plan_for(model, task, 1, groups=[(0,)] * 3), model, task, group, tolerance=2e-3),
+        1,
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", [None, "recompute", "offload"])
+def test_stages_on_a_gpu_train_as_in_the_plain_loop(mode):
+    model, task = nn.Sequential(mlp(), nn.Dropout(0.2)), blobs()
+    assert_trains_as_plain(model, task, plan_for(model, task, 1, mode=mode, groups=[(0,)] * 3))
