@@ -63,15 +63,13 @@ class _Job:
     def as_rank(self, group: Group, backends: Backends) -> None:
         with borrowed(backends.device):
             feed = Feed(self.task, self.seed, functools.partial(SharedReader, group))
-            self.learner: Any = self.mode.learner(
-                group, self.model, self.task, Choose.fixed(self.choices), self.seed, backends
-            )
-            with contextlib.closing(self.learner), feed.reading():
-                self.learner.reasons["all"] = (
-                    f"it ran out of memory on one device, and was trained by a {self.learner.plan!r}"
-                )
-                self._trainee = self.enrol and self.enrol(self.learner)
-                self.learner.follow_rank_0()
+            learner = self.mode.learner(group, self.model, self.task, Choose.fixed(self.choices), self.seed, backends)
+            assert isinstance(learner, PlanLearner)
+            with contextlib.closing(learner), feed.reading():
+                learner.reasons["all"] = f"it ran out of memory on one device, and was trained by a {learner.plan!r}"
+                self.learner: Any = learner
+                self._trainee = self.enrol and self.enrol(learner)
+                learner.follow_rank_0()
                 finish(fit([self], feed))
 
     def epoch_ended(self) -> bool:

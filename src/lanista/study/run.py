@@ -33,7 +33,7 @@ class _Alone:
 
     def __init__(self, learner: Learner) -> None:
         self.checkpoint = functools.partial(saving.learner_state, learner)
-        self.resume = functools.partial(saving.load_learner_state, learner)
+        self.resume: Any = functools.partial(saving.load_learner_state, learner)
 
 
 class Run:

@@ -185,29 +185,8 @@ def carrying(net, y):
 )
 def test_what_no_graph_can_stand_for_is_refused_and_the_model_is_left_alone(rule, cause):
     task = blobs()
-    model, plan = Ruled(rule), plan_for(Ruled(lambda net, y: y), task, 1, parts=1)
-    plan = lanista.planning.Plan(
-        **vars(plan)
-        | {
-            "stages": [
-                plan.stages[0]._replace(
-                    nodes=(
-                        *plan.stages[0].nodes,
-                        "mul",
-                        "gt",
-                        "std",
-                        "guard",
-                        "neg",
-                        "getitem",
-                        "sum",
-                        "add",
-                        "data",
-                        "clamp",
-                    )
-                )
-            ]
-        }
-    )
+    model, plan = Ruled(rule), plan_for(Ruled(lambda net, y: y.tanh().tanh().tanh()), task, 1, parts=1)
+    model.rule = lambda net, y: rule(net, y.tanh().tanh().tanh())
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(lanista.UsageError, match=cause):
         lanista.train(model, task, parallel=plan)

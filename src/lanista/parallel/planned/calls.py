@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 from lanista.fusion.compiled.ops.dropout import KernelDropout
 from lanista.graph.graph import Node, Value
@@ -117,8 +118,8 @@ def weight_pass_of(node: Node) -> tuple[Value, Value, Callable[[Tensor, Tensor],
         if isinstance(settings[1], str):
             return None
 
-        def gradient(x: Tensor, dy: Tensor) -> Tensor:  # type: ignore[misc]
-            return nn.grad.conv2d_weight(x, weight.shape, dy, *settings)
+        def gradient(x: Tensor, dy: Tensor) -> Tensor:
+            return conv2d_weight(x, weight.shape, dy, *settings)
     else:
         return None
     is_plain = isinstance(weight.tensor, nn.Parameter) and len(weight.shape) > 1 and weight.dtype.is_floating_point

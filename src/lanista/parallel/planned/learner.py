@@ -176,7 +176,8 @@ class PlanLearner(RankLearner):
         yield None
 
     def _add_result(self, rows: int, result: Any) -> None:
-        self._add_prediction(*map_tensors(torch.clone, result), rows, batches=0)
+        loss, outputs, targets = map_tensors(torch.clone, result)
+        self._add_prediction(loss, outputs, targets, rows, batches=0)
 
     def _count_losses(self) -> None:
         total, self._losses = sum(float(loss) * rows for loss, rows in self._losses), []

@@ -86,7 +86,7 @@ class Pipeline(Parallel):
         cluster, plan = survey(group, backends.device, self.memory, self.timeout), None
         if group.rank == 0:
             subject = Subject(step_of(model, task, choose), backends.device)
-            options = {"microbatches": self.microbatches, "schedule": self.schedule, "replicate": self.replicate}
+            options = {name: getattr(self, name) for name in ("microbatches", "schedule", "replicate")}
             plan = subject.plan(cluster, time_limit=1.0 + group.size / 4, by_rule=backends.deterministic, **options)
         mode = Planned(plan=group.broadcast_object(plan), timeout=self.timeout)
         return mode.learner(group, model, task, choose, seed, backends)

@@ -65,7 +65,7 @@ class Pass:
         gradients.clear()
         self._edges.clear()
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([edge for edge, _ in pairs], [gradient for _, gradient in pairs])
         returns, self._returns = self._returns, []
         return [{value: some.pop(value) for value in list(some)} for some in returns]
 
@@ -107,7 +107,7 @@ class Pass:
             results[0].register_hook(functools.partial(_defer, deferred, weight, split[2], [x]))
             return results
         results = call(recording, node, read, scene, node in segment.in_place)
-        if node in segment.checked and [one.shape for one in results] != [one.shape for one in node.outputs]:
+        if node in recording.steering and [one.shape for one in results] != [one.shape for one in node.outputs]:
             self._refuse(node)
         if (scale := scene.scales.get(node)) is not None:
             # A mean over no labels is NaN.
@@ -117,7 +117,7 @@ class Pass:
     def _entered(self, arrival: Arrival) -> Arrival:
         arrival = {value: self._here(value, tensor) for value, tensor in arrival.items()}
         if torch.is_grad_enabled():
-            self._returns.append(returns := {})
+            self._returns.append(returns := Gradients())
             for value in [value for value in arrival if value.requires_grad]:
                 arrival[value] = _Entry.apply(returns, value, _ANCHOR, arrival[value])
         return arrival

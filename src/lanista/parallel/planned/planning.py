@@ -12,8 +12,7 @@ from torch import nn
 
 from lanista.errors import Unsupported, UsageError, whole_number
 from lanista.fusion.compiled.optimizers import Updater
-from lanista.graph.graph import Node
-from lanista.graph.shapes import is_sized_by_data
+from lanista.graph.graph import Node, Value
 from lanista.graph.watching import stored_bytes
 from lanista.parallel.planned.calls import use_fastest_kernels
 from lanista.parallel.planned.recording import Stateful, Studio, inputs_of
@@ -89,7 +88,7 @@ class Subject:
                     check_separable(self.step.task.optimizer(weights, self.step.choose), set(weights))
                 with contextlib.suppress(Stateful):
                     recording = studio.record(batch, 0)
-                    if any(recording.needs_weights(node) for node in recording.nodes if _is_fickle(node)):
+                    if any(not recording.weighted.isdisjoint(_deciders(node)) for node in recording.steering):
                         return "its control flow or sizes may depend on its weights"
         except Unsupported as refusal:
             return str(refusal)
@@ -195,8 +194,9 @@ def step_of(model: nn.Module, task: Task, choose: Choose, batch_size: int | None
     return Step(model, task, choose, chunk.batch(0, Placement(CPU, None)), chunk.size(0))
 
 
-def _is_fickle(node: Node) -> bool:
-    return node.name == "guard" or (is_sized_by_data(node) and node.name not in ("getitem", "pack_padded_sequence"))
+def _deciders(node: Node) -> list[Value]:
+    """The operands that decide a branch, or the size of a result."""
+    return node.operands[1:] if node.name in ("getitem", "pack_padded_sequence", "masked_select") else node.operands
 
 
 def _counts(size: int, devices: int) -> list[int]:

@@ -59,7 +59,9 @@ class Recording:
             for value in (node.operands[:1] if node.updates else node.operands[1:])
             if (tensor := self.stored(value)) is not None and (node.updates or not isinstance(tensor, nn.Parameter))
         }
-        self.nodes = needed_for(graph.outputs, graph.nodes, lambda node: self.writes(node) or node.name == "guard")
+        self.steering = {node for node in graph.nodes if node.name == "guard" or is_sized_by_data(node)}
+        """Python has read their answers, or may have read the sizes of their results."""
+        self.nodes = needed_for(graph.outputs, graph.nodes, lambda node: self.writes(node) or node in self.steering)
         self.weighted: set[Value] = set()
         """What cannot be computed from the batch alone."""
         for node in graph.nodes:
@@ -73,9 +75,7 @@ class Recording:
             for node in self.nodes
             if node.name != "contiguous"
         )
-        self.is_volatile = any(
-            is_sized_by_data(node) or (node.name == "guard" and type(node.args[1]) is not bool) for node in self.nodes
-        )
+        self.is_volatile = any(node.name != "guard" or type(node.args[1]) is not bool for node in self.steering)
         """Whether it stands for one batch only."""
 
     def name_of(self, node: Node) -> str:
@@ -122,7 +122,9 @@ class Studio:
         if any(nn.parameter.is_lazy(one) or one.is_meta for one in (*weights, *predictor.model.buffers())):
             raise Unsupported("it has lazy or meta weights. Give it real ones first, by one forward pass if it is lazy")
         # Gains and biases keep their first values, since Python code sometimes looks at those.
-        self._small = {weight: weight.detach().to(device, copy=True) for weight in weights if weight.ndim < 2}
+        self._small: dict[Tensor, Tensor] = {
+            weight: weight.detach().to(device, copy=True) for weight in weights if weight.ndim < 2
+        }
 
     def record(self, batch: Any, key: int, answers: Sequence[Any] = ()) -> Recording:
         """The pass that the generators' `key` gives, or that takes the branches in `answers`.
@@ -166,7 +168,7 @@ class Studio:
             if weight.dtype not in noise:
                 pattern = torch.randn(2**16 + 1, generator=generator).mul_(0.02).to(self.device, weight.dtype)
                 noise[weight.dtype] = pattern.repeat(weight.numel() // len(pattern) + 1)
-        others = {weight: noise[weight.dtype].as_strided(*layout_of(weight)) for weight in large}
+        others: dict[Tensor, Tensor] = {weight: noise[weight.dtype].as_strided(*layout_of(weight)) for weight in large}
         others |= self._small
         others |= {tensor: tensor.detach().to(self.device, copy=True) for tensor in kept_by(model)}
         own = {tensor: tensor.data for tensor in others}

@@ -53,7 +53,8 @@ class Script:
             one: Foresight(one, leaves([_counted(node) for node in totals], Value), self._given_nodes(one))
             for one, totals in self._totals.items()
         }
-        self._foresight = whole and Foresight(whole, (v for node in self._given_nodes(whole) for v in node.outputs))
+        if whole is not None:
+            self._foresight = Foresight(whole, (value for node in self._given_nodes(whole) for value in node.outputs))
 
     def cut(self, planned: dict[str, int], count: int) -> None:
         """Into `count` stages, and a finale that joins the parts' results."""
@@ -80,7 +81,7 @@ class Script:
         batch = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
         scene, known = Scene(key), {}
         finale = Part(self.finale.recording, scene, {})
-        if whole is not None and self._foresight is not None:
+        if whole is not None:
             finale.given = dict(zip(whole.graph.inputs, inputs_of(batch), strict=True))
             if (found := self._foresight.of(finale.given, scene)) is None:
                 return None

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lanista.graph.graph import Node, Value, needed_for
-from lanista.graph.shapes import is_sized_by_data
 from lanista.parallel.planned.recording import Recording
 
 
@@ -30,7 +29,6 @@ class Segment:
         for value in last_use.keys() - self.exported:
             self.releases[last_use[value]].append(value)
         self.in_place: set[Node] = set()
-        self.checked = {node for node in self.nodes if recording.is_volatile and is_sized_by_data(node)}
         own, promised, exported = set[Value](), set[Value](), set(self.exported)
         for node in self.nodes:
             root = recording.roots.get(node.outputs[0]) if node.overwrites else None
@@ -70,7 +68,7 @@ def live_nodes(recording: Recording, wanted: Iterable[Value], left_out: Iterable
     return needed_for(
         wanted,
         [node for node in recording.nodes if node not in gone],
-        lambda node: recording.writes(node) or (node.name == "guard" and recording.needs_weights(node)),
+        lambda node: recording.writes(node) or (node in recording.steering and recording.needs_weights(node)),
     )
 
 

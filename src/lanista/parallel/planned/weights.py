@@ -113,7 +113,7 @@ class Weights:
 
     def settings(self) -> list[dict[str, Any]]:
         """The optimizer's, which a schedule may change before a stale update is due."""
-        self._optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+        vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that it was stepped first
         return [
             {name: value.clone() if isinstance(value, Tensor) else value for name, value in group.items()}
             for group in self._optimizer.param_groups

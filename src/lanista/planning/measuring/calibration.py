@@ -50,7 +50,7 @@ def _weights(node: Node) -> list[Value]:
 
 def _run(
     graph: ModelGraph, window: list[Node], given: dict[Value, Tensor], last_use: dict[Value, Node], device: torch.device
-) -> tuple[Any, Any, dict[Value, Tensor]]:
+) -> tuple[Any, ...]:
     """The times of its forward and backward passes, and the tensors that later windows read."""
     tensors = {
         value: tensor if value.tensor is not None else tensor.detach().requires_grad_(value.requires_grad)
