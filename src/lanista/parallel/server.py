@@ -16,11 +16,15 @@ from lanista.runtime.collectives.group import Group
 _SEPARABLE = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam".split()
 
 
-def check_separable(optimizer: Any, weights: Container[Tensor]) -> None:
-    """Raises Unsupported unless a step on some of the weights is known to be a part of the step on all."""
+def is_known_separable(optimizer: Any) -> bool:
     name = type(optimizer).__name__
-    if name not in _SEPARABLE or type(optimizer) is not getattr(torch.optim, name, None):
-        raise Unsupported(f"the optimizer {name} may need all the gradients in one place")
+    return name in _SEPARABLE and type(optimizer) is getattr(torch.optim, name, None)
+
+
+def check_separable(optimizer: Any, weights: Container[Tensor], is_tried: bool = False) -> None:
+    """Raises Unsupported unless a step on some of the weights is known to be a part of the step on all."""
+    if not (is_tried or is_known_separable(optimizer)):
+        raise Unsupported(f"the optimizer {type(optimizer).__name__} may need all the gradients in one place")
     if is_hooked(optimizer):
         raise Unsupported("the optimizer's step has a hook or a wrapper")
     if any(weight not in weights for group in optimizer.param_groups for weight in group["params"]):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import sys
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from ranks import launch, start_job
 from torch import nn
 
 import lanista
+import lanista.study.search
+from lanista.fusion.shared.learner import SharingLearner
 from lanista.parallel import Auto, Pipeline, auto
 from lanista.planning import Cluster, NoFit, Plan
 from lanista.study import run
@@ -192,6 +195,43 @@ def test_what_no_graph_can_stand_for_is_refused_and_the_model_is_left_alone(rule
         lanista.train(model, task, parallel=plan)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.seen
+
+
+class SignSGD(torch.optim.Optimizer):
+    def __init__(self, weights, is_normalised):
+        super().__init__(weights, {"lr": 0.01})
+        self.is_normalised = is_normalised
+
+    @torch.no_grad()
+    def step(self):
+        weights = [weight for weight in self.param_groups[0]["params"] if weight.grad is not None]
+        scale = nn.utils.get_total_norm([weight.grad for weight in weights]) if self.is_normalised else 1
+        for weight in weights:
+            weight -= self.param_groups[0]["lr"] * weight.grad.tanh() / scale
+
+
+def test_an_optimizer_of_your_own_runs_unless_it_needs_all_gradients_in_one_place():
+    model, plan = mlp(8), plan_for(mlp(8), blobs(), 1)
+    assert_trains_as_plain(model, blobs(optimizer=lambda weights, _: SignSGD(weights, False)), plan)
+    with pytest.raises(lanista.UsageError, match="SignSGD may need all the gradients"):
+        lanista.train(model, blobs(optimizer=lambda weights, _: SignSGD(weights, True)), parallel=plan)
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_frozen_prefix_runs_on_a_device_of_its_own(elsewhere, monkeypatch):
+    encoder, moves = mlp(32, 2).requires_grad_(False), []
+    move = SharingLearner._spare_elsewhere
+    monkeypatch.setattr(SharingLearner, "_spare_elsewhere", lambda *args: moves.append(args[-1]) or move(*args))
+    if elsewhere == "cpu":  # a second name for it stands in for another device
+        monkeypatch.setattr(sys.modules["lanista.study.search"], "resolve_device", lambda name: torch.device("cpu", 1))
+
+    def search(**settings):
+        space = lambda choose: nn.Sequential(encoder, nn.Linear(3, choose("width", [3, 4])))  # noqa: E731
+        return lanista.search(space, blobs(), minimize="loss", device="cpu", progress=False, **settings).trials
+
+    for placed, plain in zip(search(prefix_device=elsewhere, fuse="always"), search(fuse=False), strict=True):
+        torch.testing.assert_close(placed.history, plain.history, rtol=1e-3, atol=1e-4)
+    assert moves and all(device.type == elsewhere for device in moves)
 
 
 def test_bad_arguments_are_named():

@@ -18,10 +18,10 @@ from lanista.parallel.mode import RankLearner, start_alike
 from lanista.parallel.planned.agenda import Timetable
 from lanista.parallel.planned.calls import use_fastest_kernels
 from lanista.parallel.planned.executor import Executor
+from lanista.parallel.planned.optimizers import check_optimizer
 from lanista.parallel.planned.recording import Studio, kept_by
 from lanista.parallel.planned.scripts import Part, Script, Scripts
 from lanista.parallel.planned.weights import Uses, Weights
-from lanista.parallel.server import check_separable
 from lanista.planning import Plan
 from lanista.planning.measuring.profiler import BATCH_NORM_NOTE
 from lanista.runtime.collectives.group import Group
@@ -59,7 +59,7 @@ class PlanLearner(RankLearner):
         for tensor in kept_by(model):
             tensor.data = tensor.data.to(backends.device)
         with refusing(model):
-            check_separable(self.optimizer, set(self._parameters))
+            check_optimizer(self.optimizer, model, task, choose)
             may_split_norms = plan.batches > 1 or (plan.stale_weights and BATCH_NORM_NOTE in plan.notes)
             self._scripts = Scripts(Studio(self, backends.device), may_split_norms)
         self._part_size, self._is_restored = 0, False

@@ -15,9 +15,9 @@ from lanista.fusion.compiled.optimizers import Updater
 from lanista.graph.graph import Node, Value
 from lanista.graph.watching import stored_bytes
 from lanista.parallel.planned.calls import use_fastest_kernels
+from lanista.parallel.planned.optimizers import check_optimizer
 from lanista.parallel.planned.recording import Stateful, Studio, inputs_of
 from lanista.parallel.planned.rows import Roles, roles_of
-from lanista.parallel.server import check_separable
 from lanista.parallel.shards import rows_of
 from lanista.planning import Cluster, Plan, Profile
 from lanista.planning.measuring.profiler import BATCH_NORM_NOTE, Engines, Step, profile_graph, profile_step
@@ -84,8 +84,8 @@ class Subject:
         try:
             with borrowed(self._device), self._studio() as (studio, batch):
                 with without_loading_dynamo():
-                    weights = Parameters(self.step.model)
-                    check_separable(self.step.task.optimizer(weights, self.step.choose), set(weights))
+                    model, task, choose = self.step.model, self.step.task, self.step.choose
+                    check_optimizer(task.optimizer(Parameters(model), choose), model, task, choose)
                 with contextlib.suppress(Stateful):
                     recording = studio.record(batch, 0)
                     if any(not recording.weighted.isdisjoint(_deciders(node)) for node in recording.steering):
