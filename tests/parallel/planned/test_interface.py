@@ -179,7 +179,7 @@ def carrying(net, y):
     ("rule", "cause"),
     [
         (lambda net, y: y * y.mean().item(), "tensor's value"),
-        (lambda net, y: y if y.std() > 0.4 else -y, "control flow or sizes depend on its weights"),
+        (lambda net, y: y if y.std(0).mean() > 0.1 else -y, "control flow or sizes depend on its weights"),
         (lambda net, y: y * len(y[y > 0]), "control flow or sizes depend on its weights"),
         (carrying, "carries a tensor"),
         (lambda net, y: net.seen.append(y.detach()) or y, "stores a new tensor"),
