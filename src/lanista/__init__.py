@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lanista import graphs, parallel, placement, planning, strategies, zoo
+    from lanista import graphs, parallel, placement, planning, report, strategies, zoo
     from lanista.errors import Invalid, LanistaError, MutationError, StorageError, TrialError, UsageError, WorkerError
     from lanista.mutation.editing import ModelGraph
     from lanista.mutation.mutator import Evolving, Mutator
@@ -56,6 +56,7 @@ __all__ = [
     "planning",
     "preflight",
     "profile",
+    "report",
     "search",
     "strategies",
     "train",
@@ -98,7 +99,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("graphs", "parallel", "placement", "planning", "strategies", "zoo"):
+    if name in ("graphs", "parallel", "placement", "planning", "report", "strategies", "zoo"):
         return import_module(f"lanista.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lanista' has no attribute {name!r}")

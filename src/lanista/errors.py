@@ -1,6 +1,7 @@
 """The exceptions that Lanista raises, and helpers that word them."""
 
 import difflib
+import importlib
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -47,6 +48,21 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that a user's name is never a terminal command."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def headline(traceback: str) -> str:
+    """The line of a traceback that names the exception."""
+    last = traceback.rpartition("Traceback (most recent call last):\n")[2]
+    return next((line for line in last.splitlines() if not line.startswith(" ")), traceback)
+
+
+def from_extra(module: str, extra: str, feature: str) -> Any:
+    """The module, or a UsageError that names the extra that has it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise UsageError(f"{feature} needs {package}. Install it with: pip install 'lanista[{extra}]'") from error
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

@@ -58,6 +58,25 @@ def show(
 
 
 @app.command()
+def report(
+    path: Annotated[Path, typer.Argument(help="The folder of a study, finished or running, or a plan's JSON file.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="An .html file, or .csv for the trials. By default, in or beside PATH."),
+    ] = None,
+    space: Annotated[str | None, typer.Option(help="The space, as file.py:name, to draw the winner's graph.")] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", help="Each input of the winner, if the study does not know them.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a study or a plan in one HTML file that opens offline."""
+    from lanista.cli.report import run_report
+
+    run_report(path, out, space, inputs or [], as_json)
+
+
+@app.command()
 def export(
     path: Annotated[Path, typer.Argument(help="The folder of a study.")],
     space: Annotated[str, typer.Option(help="The space that was searched, as file.py:name.")],

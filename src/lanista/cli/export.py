@@ -6,7 +6,7 @@ from pathlib import Path
 from lanista.cli.loading import load_object
 from lanista.cli.show import print_json
 from lanista.errors import UsageError, printable
-from lanista.study.study import load
+from lanista.study.study import Study, load
 
 _LOADING = {
     "safetensors": "model.load_state_dict(safetensors.torch.load_file({!r}))",
@@ -15,14 +15,18 @@ _LOADING = {
 }
 
 
+def load_with_space(path: Path, space: str) -> Study:
+    builder = load_object(space)
+    if not callable(builder):
+        raise UsageError(f"--space must name the space that was searched, and {space} is a {type(builder).__name__}.")
+    return load(path, builder)
+
+
 def run_export(
     path: Path, space: str, out: Path, number: int | None, inputs: list[str], overwrite: bool, as_json: bool
 ) -> None:
     load(path).trial(number)  # so that these mistakes are reported before any of the user's code runs
-    builder = load_object(space)
-    if not callable(builder):
-        raise UsageError(f"--space must name the space that was searched, and {space} is a {type(builder).__name__}.")
-    study = load(path, builder)
+    study = load_with_space(path, space)
     trial = study.trial(number)
     result = study.export(out, trial=trial.number, example=inputs or None, overwrite=overwrite)
     if as_json:

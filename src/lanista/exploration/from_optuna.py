@@ -8,7 +8,6 @@ that keep their generations in that study, as CMA-ES and NSGA-II do, are taken t
 import contextlib
 import copy
 import functools
-import importlib
 import math
 import random
 import warnings
@@ -17,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from lanista.errors import UsageError
+from lanista.errors import UsageError, from_extra
 from lanista.exploration.axes import Axes, Axis
 from lanista.exploration.mutation import mutants
 from lanista.exploration.replay import Replay
@@ -43,7 +42,7 @@ class FromOptuna(Stepwise):
         if getattr(sampler, "_with_margin", False):
             raise UsageError("CmaEsSampler(with_margin=True) cannot be rebuilt from a study's trials. Leave it False.")
         if isinstance(sampler, _optuna().samplers.CmaEsSampler):
-            _need("cmaes")
+            from_extra("cmaes", "optuna", "FromOptuna")
         self.sampler = sampler
 
     def attempts(self, turn: Turn) -> Iterator[Answer]:
@@ -168,13 +167,6 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _need(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise UsageError(f"FromOptuna needs {package}. Install it with: pip install 'lanista[optuna]'") from error
-
-
 @functools.cache
 def _optuna() -> Any:
-    return _need("optuna")
+    return from_extra("optuna", "optuna", "FromOptuna")

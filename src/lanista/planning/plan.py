@@ -1,5 +1,6 @@
 """`Plan`: which device runs which nodes, and a table of operations that repeats every period."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -103,6 +104,20 @@ class Plan:
         from lanista.planning.report import describe_plan
 
         return describe_plan(self)
+
+    def _repr_html_(self) -> str:
+        from lanista.planning.report import plan_as_html
+
+        return plan_as_html(self)
+
+
+def read_measured(path: PathLike, plan: Plan) -> list[Operation]:
+    """The operations of a real run, which a plan's file may list under "measured". They may span many periods."""
+    source, operations = Source(path), []
+    for record in source.records(source.document("plan"), "measured"):
+        with source.at(record.line):
+            operations.append(_read_operation(record, len(plan.stages), sys.maxsize))
+    return operations
 
 
 def _read_plan(source: Source, content: Record) -> Plan:

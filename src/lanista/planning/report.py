@@ -1,9 +1,11 @@
 """Plans and profiles as text."""
 
+import collections
 import textwrap
 from collections.abc import Sequence
 
 from lanista.errors import printable
+from lanista.markup import table, tag
 from lanista.planning.plan import Plan
 from lanista.planning.profile import Profile
 from lanista.planning.units import in_bytes
@@ -12,27 +14,43 @@ _MOST_ROWS = 40
 
 
 def describe_plan(plan: Plan) -> str:
+    tables = _table(stage_rows(plan), ">>><<<>>"), _table(_usage_rows(plan), ">>>>")
+    return "\n\n".join([headline_of(plan), *tables, *map(_paragraph, plan.notes), *_alternative(plan)])
+
+
+def plan_as_html(plan: Plan) -> str:
+    tables, notes = (table(stage_rows(plan)), table(_usage_rows(plan))), [*plan.notes, *_alternative(plan)]
+    return tag("div", tag("p", headline_of(plan)), *tables, *(tag("p", note) for note in notes))
+
+
+def stage_rows(plan: Plan) -> list[Sequence[str]]:
     stages: list[Sequence[str]] = [
         ("stage", "device", "nodes", "from", "to", "activations", "forward ms", "backward ms")
     ]
-    times = {(step.kind, step.stage): step.duration for step in plan.operations}
+    times = collections.defaultdict(float, {(step.kind, step.stage): step.duration for step in plan.operations})
     for index, (nodes, devices, recompute, offload) in enumerate(plan.stages):
         where = f"{devices[0]}-{devices[-1]}" if len(devices) > 1 else str(devices[0])
         mode = "recomputed" if recompute else "offloaded" if offload else "kept"
-        passes = times["forward", index], times["backward", index] + times.get(("weight", index), 0.0)
-        stages.append((str(index), where, str(len(nodes)), nodes[0], nodes[-1], mode, *(f"{t:.2f}" for t in passes)))
+        passes = times["forward", index], times["backward", index] + times["weight", index]
+        ends = (nodes[0], nodes[-1]) if nodes else ("", "")
+        stages.append((str(index), where, str(len(nodes)), *ends, mode, *(f"{t:.2f}" for t in passes)))
+    return stages
+
+
+def _usage_rows(plan: Plan) -> Sequence[Sequence[str]]:
     usage = [("device", "memory", "of", "idle")]
     for index, (device, (memory, idle)) in enumerate(zip(plan.cluster.devices, plan.usage, strict=False)):
         usage.append((str(index), in_bytes(memory), in_bytes(device.memory), f"{idle / plan.period:.0%}"))
-    parts = [_headline(plan), _table(stages, ">>><<<>>"), _table(usage, ">>>>"), *map(_paragraph, plan.notes)]
+    return usage
+
+
+def _alternative(plan: Plan) -> list[str]:
     if plan.flushed:
-        parts.append(f"The best plan without stale weights (--schedule flush):\n{_headline(plan.flushed)}")
-    elif plan.stale_weights:
-        parts.append("No plan without stale weights was found that fits.")
-    return "\n\n".join(parts)
+        return [f"The best plan without stale weights (--schedule flush):\n{headline_of(plan.flushed)}"]
+    return ["No plan without stale weights was found that fits."] * plan.stale_weights
 
 
-def _headline(plan: Plan) -> str:
+def headline_of(plan: Plan) -> str:
     size = f" of {plan.batch_size}" if plan.batch_size else ""
     if plan.stale_weights:
         unit, how = "batch", f"with stale weights ({plan.updates})"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lanista.errors import LanistaError, UsageError, whole_number
-from lanista.study import store
+from lanista.study import store, tables
 from lanista.study.folder import PathLike, absolute
 from lanista.study.goal import Goal
 from lanista.study.trial import Trial
@@ -61,6 +61,10 @@ class Study:
         return self.goal.pareto(self.trials)
 
     @property
+    def has_space(self) -> bool:
+        return self._space is not None
+
+    @property
     def summary(self) -> str:
         states = collections.Counter(trial.state for trial in self.trials)
         return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "no trials"
@@ -79,6 +83,16 @@ class Study:
 
         chosen = self.trial(trial)
         return export_trial(self.path, chosen.model(), lambda: self._build(chosen), path, example, overwrite)
+
+    def to_dataframe(self) -> Any:
+        """A pandas row for each trial. See docs/reports.md."""
+        return tables.as_dataframe(self.trials, self.goal)
+
+    def to_optuna(self, storage: Any = None, name: str | None = None) -> Any:
+        """A copy as an `optuna.Study`, in memory or in a storage such as "sqlite:///copy.db"."""
+        from lanista.study.optuna_copy import copy_to_optuna
+
+        return copy_to_optuna(self.path, self.trials, self.goal, storage, name)
 
     def stop(self) -> None:
         """From a callback: start no more trials."""
@@ -119,6 +133,9 @@ class Study:
             borrow(model.cpu(), self._restore(original), trial.borrowed)
         saving.CHOICES[model] = trial.choices
         return model.eval()
+
+    def _repr_html_(self) -> str:
+        return tables.leaderboard_html(f"{self.path}, to {self.goal}: {self.summary}.", self.ranked, self.goal)
 
     def __repr__(self) -> str:
         ranked = self.ranked

@@ -41,6 +41,11 @@ class Trial:
     def has_ended(self) -> bool:
         return self.state in ("complete", "stopped", "failed")
 
+    def _repr_html_(self) -> str:
+        from lanista.study.tables import trial_html
+
+        return trial_html(self)
+
     def model(self) -> Any:
         """The trained candidate, newly built: a plain module on the CPU, in evaluation mode."""
         if self.state != "complete" or self._restore is None:
