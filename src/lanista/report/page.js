@@ -3,7 +3,7 @@
 
 for (const place of document.querySelectorAll(".figure")) {
   const { data, layout } = JSON.parse(place.firstChild.textContent);
-  Plotly.newPlot(place, data, layout, { responsive: true, displaylogo: false, showSendToCloud: false });
+  Plotly.newPlot(place, data, layout, { responsive: true, displayModeBar: false });
 }
 
 function add(parent, name, text = "") {

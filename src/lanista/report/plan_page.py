@@ -29,14 +29,14 @@ def plan_page(plan: Plan, measured: Sequence[Operation] = (), title: str = "Plan
         ("devices", str(len(plan.cluster.devices))),
         ("weights", "stale" if plan.stale_weights else "fresh"),
     ]
-    note = "Bars are numbered by batch. Dotted lines end periods. Drag to zoom."
+    note = "Bars are numbered by batch. Dotted lines end periods. Drag to zoom, and double-click to go back."
     note += " What was measured is under what was predicted." * bool(measured)
     note += f" Only the first {_MOST_BARS:,} operations are drawn." * (
         max(len(plan.operations), len(measured)) > _MOST_BARS
     )
     cards = [
         card("Schedule", note, drawn(timeline(plan, measured)), wide=True),
-        card("Memory per device", "The predicted peak, within what the device has.", drawn(_memory(plan)))
+        card("Memory per device", "The predicted peak, as a share of what the device has.", drawn(_memory(plan)))
         if plan.usage
         else None,
         card("Stages", None, table(stage_rows(plan), 1000)),

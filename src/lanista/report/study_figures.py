@@ -43,7 +43,7 @@ def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> An
         "direction": "left",
         "buttons": buttons,
         "x": 1,
-        "y": 0,
+        "y": 1.01,
         "xanchor": "right",
         "yanchor": "bottom",
     }
@@ -51,7 +51,7 @@ def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> An
 
 
 def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Any:
-    traces, shown = [], sample(trials, MOST_CURVES)
+    traces, shown = list[dict[str, Any]](), sample(trials, MOST_CURVES)
     groups = [(kind, colour, [one for one in shown if _kind(one) == kind]) for kind, colour in _COLOURS.items()]
     for kind, colour, group in [*groups, ("winner", ORANGE, [best] if best in trials else [])]:
         points = [point for trial in group for point in _curve(trial, name)]
@@ -63,7 +63,7 @@ def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Any:
                 {"type": "scatter", "x": x, "y": y, "text": text, "name": kind, "hoverinfo": "x+y+text", **look}
             )
     values = [value for trace in traces for value in trace["y"] if value is not None]
-    return figure(traces, xaxis=titled("epoch"), yaxis=titled(name, type=_spacing(values)))
+    return figure(traces, xaxis=titled("epoch"), yaxis=titled(name, **_spacing(values)))
 
 
 def pareto(scored: Sequence[Trial], front: Sequence[Trial], across: str, up: str) -> Any:
@@ -87,7 +87,7 @@ def against_choice(scored: Sequence[Trial], choice: str, name: str) -> Any:
     options = {repr(trial.choices[choice]): trial.choices[choice] for trial in asked}
     are_numbers, dice = all(map(is_number, options.values())), random.Random(0)
     if are_numbers and len(options) > 8:
-        axis = titled(choice, type=_spacing(list(options.values())), exponentformat="e")
+        axis = titled(choice, **_spacing(list(options.values())))
         traces = _by_state(asked, lambda trial: trial.choices[choice], name)
     else:
         order = sorted(options, key=options.__getitem__ if are_numbers else str)
@@ -133,10 +133,13 @@ def _points(trials: Sequence[Trial], x: Any, name: str, title: str, colour: str)
 
 
 def _scale(name: str, trials: Sequence[Trial]) -> dict[str, Any]:
-    return titled(name, type=_spacing([trial.metrics.get(name, math.nan) for trial in trials]))
+    return titled(name, **_spacing([trial.metrics.get(name, math.nan) for trial in trials]))
 
 
-def _spacing(values: Sequence[float]) -> str:
+def _spacing(values: Sequence[float]) -> dict[str, Any]:
     """Logarithmic, if most of the values would otherwise be squeezed against the least."""
     finite = np.array([value for value in values if math.isfinite(value)] or [0.0], float)
-    return "log" if finite.min() > 0 and finite.max() > max(20 * finite.min(), 5 * np.median(finite)) else "linear"
+    if finite.min() <= 0 or finite.max() < max(20 * finite.min(), 5 * np.median(finite)):
+        return {}
+    decades = math.log10(finite.max()) - math.log10(finite.min())
+    return {"type": "log", "tickformat": ",~g", "dtick": "D2" if decades < 2 else math.ceil(decades / 6)}

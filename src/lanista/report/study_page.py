@@ -74,7 +74,7 @@ def _choices(scored: Sequence[Trial], goal: Goal) -> list[Html]:
     title, name = "Which choices matter", goal.names[0]
     if not (shares := importances(figures.sample(scored, figures.MOST_POINTS), goal)):
         return [card(title, f"That takes at least {LEAST_TRIALS} trials whose scores differ.")]
-    note = f"Each choice's share in predicting a trial's place by {name}, among the values that were tried."
+    note = f"Each choice's share in predicting how a trial ranks by {name}."
     plots = (drawn(figures.against_choice(scored, choice, name)) for choice in list(shares)[:4])
     return [
         card(title, note, drawn(figures.shares(shares))),
