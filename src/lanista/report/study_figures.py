@@ -53,7 +53,8 @@ def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> An
 def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Any:
     traces, shown = list[dict[str, Any]](), sample(trials, MOST_CURVES)
     groups = [(kind, colour, [one for one in shown if _kind(one) == kind]) for kind, colour in _COLOURS.items()]
-    for kind, colour, group in [*groups, ("winner", ORANGE, [best] if best in trials else [])]:
+    groups.append(("winner", ORANGE, [one for one in trials if one is best]))
+    for kind, colour, group in groups:
         points = [point for trial in group for point in _curve(trial, name)]
         if points:
             x, y, text = zip(*points, strict=True)
