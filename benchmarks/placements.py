@@ -167,20 +167,20 @@ def unseen(options):
 
 
 def transfer(options):
-    """The goal is 2% above the median of where training from scratch ends."""
+    """The goals are a little above where training from scratch ends. All figures are medians over the seeds."""
     for name, place, others in unseen(options):
         began = time.process_time()
         network = placement.GraphNetwork().train(others)
         print(f"{name}: trained on the others in {time.process_time() - began:.0f} s")
-        run, goal, medians = functools.partial(place, method="graph", samples=options.samples), None, []
-        for label, start in (("scratch", None), ("trained", network)):
-            found = [run(network=start, seed=seed) for seed in range(options.seeds)]
-            ends = statistics.median(one.time for one in found)
-            goal = goal or 1.02 * ends
-            needed = [next((count for count, time in one.history if time <= goal), math.inf) for one in found]
-            medians.append(statistics.median(needed))
-            print(f"  {label}: ends at {ends:.1f} ms; samples to {goal:.1f} ms:", *needed, flush=True)
-        print("  medians {} and {}: {:.3f}".format(*medians, medians[1] / medians[0]))
+        run = functools.partial(place, method="graph", samples=options.samples)
+        found = [[run(network=start, seed=seed) for seed in range(options.seeds)] for start in (None, network)]
+        ends = [statistics.median(one.time for one in runs) for runs in found]
+        print("  from scratch it ends at {:.1f} ms, and trained at {:.1f}".format(*ends))
+        for margin in (0.02, 0.05, 0.1):
+            goal = (1 + margin) * ends[0]
+            needed = [[next((n for n, ms in one.history if ms <= goal), math.inf) for one in runs] for runs in found]
+            scratch, trained = map(statistics.median, needed)
+            print(f"  samples to within {margin:.0%}: {scratch} and {trained}, {trained / scratch:.3f}", flush=True)
 
 
 if __name__ == "__main__":

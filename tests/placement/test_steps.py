@@ -64,6 +64,12 @@ def test_a_tied_weight_is_held_summed_and_updated_on_each_device():
     assert place(profile, cluster(2, link=Link(100))).period == pytest.approx(21)
 
 
+def test_a_trifle_is_not_worth_a_stage():
+    profile = Profile([Node("count", 0.01, 0, 0), Node("a", 50, 50, 0), Node("b", 50, 50, 0, ("a", "count"))])
+    assert len(place(profile, cluster(2), method="exact").stages) == 3
+    assert len(place(profile, cluster(2)).stages) == 1
+
+
 def check_runs(profile, plan):
     """Each operation starts after what it needs, on a free device, and in the table's order nothing waits for ever."""
     stage_of = {name: index for index, stage in enumerate(plan.stages) for name in stage.nodes}

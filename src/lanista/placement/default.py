@@ -6,17 +6,48 @@ import time
 import numpy as np
 
 from lanista.placement import baselines, exact
+from lanista.placement.grouping import islands
 from lanista.placement.multilevel import improve_loads
-from lanista.placement.problem import UNFIT
+from lanista.placement.problem import UNFIT, Problem
 from lanista.placement.search import Search
 from lanista.placement.timed import Timed
 
 _ROUNDS, _PATIENCE = 30, 40
+_TIDYING = 1e-3
 _MOST_FOR_PROGRAM = 300
 """Nodes times devices. Beyond that, an integer program proves nothing in a second or two."""
 
 
 def default(search: Search) -> None:
+    _search(search)
+    if search.problem.objective == "step" and search.least < UNFIT:
+        search.best = tidied(search.problem, search.best)
+        search.least = search.problem.score(search.best)
+
+
+def tidied(problem: Problem, where: np.ndarray) -> np.ndarray:
+    """With the lightest islands joined to their neighbours, for as long as that costs next to nothing.
+
+    A search sends small nodes anywhere to gain a microsecond, and a real run pays more than that for each stage.
+    """
+    graph, limit, deadline = problem.graph, problem.score(where) * (1 + _TIDYING), time.monotonic() + 0.3
+    (left, right, _), before = graph.bonds, None
+    while before is not where:
+        before, labels = where, islands(graph, where)
+        for island in np.argsort(np.bincount(labels, graph.work)):
+            if time.monotonic() > deadline:
+                return where
+            is_in, cut = labels == island, np.count_nonzero(where[left] != where[right])
+            trials = [
+                np.where(is_in, device, where) for device in {*where[left[is_in[right]]], *where[right[is_in[left]]]}
+            ]
+            fewer = [one for one in trials if np.count_nonzero(one[left] != one[right]) < cut]
+            if fewer and problem.score(best := min(fewer, key=problem.score)) <= limit:
+                where = best
+    return where
+
+
+def _search(search: Search) -> None:
     problem, graph = search.problem, search.problem.graph
     baselines.single(search)
     if exact.enumerated(search, 10_000):

@@ -23,7 +23,7 @@ def _colour(device: int, name: str, is_beside_accelerators: bool) -> str:
 
 
 def _positions(problem: Problem) -> np.ndarray:
-    """Each node is just before its first reader, and in the row of that reader if it is free."""
+    """Each node is just before its first reader, and in the highest row of its readers if that is free."""
     flow = problem.flow
     remaining = flow.remaining(np.ones(len(flow))).astype(int)
     depth, rows, taken, wanted = remaining.max() - remaining, np.zeros(len(flow), int), set(), dict[int, int]()
@@ -33,7 +33,7 @@ def _positions(problem: Problem) -> np.ndarray:
             row += 1
         taken.add((depth[node], row))
         rows[node] = row
-        wanted |= dict.fromkeys(flow.inputs[node], row)
+        wanted |= {source: min(row, wanted.get(source, row)) for source in flow.inputs[node]}
     bands, columns = np.divmod(depth, _COLUMNS)
     heights = np.zeros(bands.max() + 1, int)
     np.maximum.at(heights, bands, rows + 2)

@@ -70,6 +70,15 @@ def coarse(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return result
 
 
+def islands(graph: Graph, where: np.ndarray) -> np.ndarray:
+    """The connected sets of nodes that are on one device."""
+    groups, (left, right, _) = _Groups(graph), graph.bonds
+    is_inner = where[left] == where[right]
+    for one, other in zip(left[is_inner].tolist(), right[is_inner].tolist(), strict=True):
+        groups.join(one, other, np.inf, np.inf)
+    return groups.labels()
+
+
 def colocated(problem: Problem, most: int = 160) -> np.ndarray:
     """The rules of Mirhoseini et al. (2017), and then matching, if more than `most` groups are left.
 

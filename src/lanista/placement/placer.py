@@ -196,7 +196,7 @@ def _solve(problem: Problem, options: Options, began: float, judge: Judge | None
     left = math.inf if options.time_limit is None else max(1e-9, began + options.time_limit - time.monotonic())
     count = options.evaluations or (32 if is_learned else 6)
     trial = Search(problem, left, count, options.seed, options.workers or 1, judge)
-    trial.scores(_shortlist(search, method))
+    trial.scores(_shortlist(search, method, count))
     if is_learned:
         learner.train(trial)
     if trial.least >= UNFIT:
@@ -204,7 +204,7 @@ def _solve(problem: Problem, options: Options, began: float, judge: Judge | None
     return trial, min(search.bound, search.least)
 
 
-def _shortlist(search: Search, method: str) -> list[np.ndarray]:
+def _shortlist(search: Search, method: str, count: int) -> list[np.ndarray]:
     """The best, then those that are best if transfers cost more than was thought, then the runners-up."""
     if method not in ("search", "exact"):
         return [search.best]
@@ -216,7 +216,9 @@ def _shortlist(search: Search, method: str) -> list[np.ndarray]:
     times = np.array([score for score, _ in fitting])
     doubts = (0, times[0] * np.array(cuts), np.array(moved), times[0] * np.array(cuts) / 100, np.array(moved) / 4)
     picks = [int(np.argmin(times + doubt)) for doubt in doubts]
-    return [fitting[index][1] for index in dict.fromkeys([*picks, *range(len(fitting))])]
+    chosen = list(dict.fromkeys([*picks, *range(len(fitting))]))[: 2 * count]
+    tidy = [default.tidied(search.problem, fitting[index][1]) for index in chosen]
+    return list({where.tobytes(): where for where in tidy}.values())
 
 
 def _cores() -> int:

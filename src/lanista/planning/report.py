@@ -54,6 +54,8 @@ def headline_of(plan: Plan) -> str:
     size = f" of {plan.batch_size}" if plan.batch_size else ""
     if plan.stale_weights:
         unit, how = "batch", f"with stale weights ({plan.updates})"
+    elif plan.schedule == "placed":
+        unit, how = "batch", f"in {len(plan.stages)} stage{'s' * (len(plan.stages) > 1)}"
     else:
         unit, how = "micro-batch", f"flushed after every {plan.batches}, so a step takes {plan.period:.2f} ms"
     return (
