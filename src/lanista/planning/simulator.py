@@ -30,6 +30,8 @@ class Simulation:
 
 def simulate(profile: Profile, plan: Plan, cluster: Cluster | None = None) -> Simulation:
     """The plan's steady state. Durations come from the profile and the cluster, not from the plan."""
+    if plan.schedule == "placed":
+        raise UsageError("This simulates pipelines. To time a placement again, pass its assignment to placement.place.")
     costs = Costs(profile, cluster or plan.cluster, plan.stages, versions_of(plan.updates))
     return _Simulator(costs, plan).run()
 
