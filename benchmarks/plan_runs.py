@@ -183,13 +183,13 @@ def auto(name):
     print(f"  auto {ours:.0f} ms, {ours / min(times.values()):.2f}x the best", flush=True)
 
 
-CAP = 1.6e9
+CAP = 3e9
 
 
 def capped(side):
     """The kernel refuses private memory past the cap, in this process and each that it starts."""
     resource.setrlimit(resource.RLIMIT_DATA, (int(CAP), int(CAP)))
-    model, task = transformer(width=768, depth=10, rows=16, length=128, steps=2)
+    model, task = transformer(width=1024, depth=10, rows=16, length=128, steps=2)
     result = lanista.train(
         model, task, parallel={"plain": None, "pipeline": Pipeline(2), "auto": "auto"}[side], fuse=side != "plain"
     )
@@ -207,7 +207,7 @@ def cap(side):
         except psutil.NoSuchProcess:
             pass
         time.sleep(0.005)
-    outcome = process.stderr.read().strip().splitlines()[-1] if process.returncode else "trained"
+    outcome = process.stderr.read().strip().splitlines()[-1][-120:] if process.returncode else "trained"
     sizes = [round(peak / 1e9, 2) for peak in peaks.values() if peak > 1e8]
     print(f"{side}, capped at {CAP / 1e9} GB: {outcome}. The processes' peaks were {sizes} GB")
 

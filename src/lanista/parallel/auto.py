@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lanista.errors import seconds, whole_number
 from lanista.fusion.backends import Backends
+from lanista.graph.watching import stored_bytes
 from lanista.parallel.data_parallel import DataParallel
 from lanista.parallel.mode import Parallel, default_workers, on_workers
 from lanista.parallel.planned.modes import Planned
@@ -15,7 +16,6 @@ from lanista.planning import Cluster, Plan
 from lanista.planning.units import size
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.joining import TIMEOUT, is_one_of_several_ranks
-from lanista.runtime.devices import room_for_one_of
 
 if TYPE_CHECKING:
     from lanista.parallel.planned.planning import Subject
@@ -41,12 +41,16 @@ class Auto:
 
     def choose(self, subject: "Subject", steps: float, backends: Backends) -> Parallel | None:
         """For a run of so many `steps`. None stands for one device. Every choice keeps the plain loop's maths."""
+        from lanista.parallel.planned.surveying import room_for
         from lanista.parallel.planned.trials import time_alone
 
-        room = room_for_one_of(1, backends.device) if self.memory is None else size("memory", self.memory)
-        alone = math.inf
-        if subject.bytes_needed(1) <= room and not is_one_of_several_ranks():
+        needed, alone = subject.bytes_needed(1), math.inf
+        room = room_for(subject.step.model, 1, backends.device, self.memory)
+        if needed <= room and not is_one_of_several_ranks():
             if default_workers(self.workers, backends) == 1 or backends.deterministic:
+                return None
+            # A trial needs room for a copy.
+            if needed + stored_bytes(list(subject.step.model.parameters())) > room:
                 return None
             if steps * (alone := time_alone(subject.step, backends)) < 1e3 * _SHORT_SECONDS:
                 return None
@@ -57,9 +61,10 @@ class Auto:
         from lanista.parallel.planned.surveying import survey
         from lanista.parallel.planned.trials import time_mode
 
-        cluster = survey(group, backends.device, self.memory, self.timeout)
+        cluster = survey(group, subject.step.model, backends.device, self.memory, self.timeout)
         modes = group.broadcast_object(self._entrants(subject, cluster, backends) if group.rank == 0 else None)
-        if (len(modes) == 1 and alone == math.inf) or backends.deterministic:
+        # Where memory is short, there is no room for a trial's copy, and the prediction decides.
+        if (alone == math.inf and (len(modes) == 1 or isinstance(modes[0], Planned))) or backends.deterministic:
             return modes[0]
         times = [time_mode(mode, subject.step, group, backends) for mode in modes]
         return modes[times.index(min(times))] if min(times, default=math.inf) < alone else None

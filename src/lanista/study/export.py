@@ -20,7 +20,7 @@ def export_trial(folder: Path, model: Any, untrained: Any, out: PathLike, exampl
     if file.parent.resolve() == folder.resolve() and store.is_own_file(file.name):
         raise UsageError(f"{file.name} is the name of one of the study's own files. Choose another.")
     if example is None and isinstance(model, nn.Module) and format_of(file) != "safetensors":
-        example = _stored_inputs(folder, model) or None
+        example = stored_inputs(folder, model) or None
     result = export(model, file, example, overwrite=overwrite)
     if result.format == "safetensors" and (changed := _changed_outside_the_state_dict(model, untrained())):
         result.notes.append(
@@ -30,7 +30,7 @@ def export_trial(folder: Path, model: Any, untrained: Any, out: PathLike, exampl
     return result
 
 
-def _stored_inputs(folder: Path, model: nn.Module) -> list[Input]:
+def stored_inputs(folder: Path, model: nn.Module) -> list[Input]:
     contents = store.read(folder)
     inputs = [Input(**fields) for fields in (contents.facts.get("inputs", ()) if contents else ())]
     # Training converts data to the type of the weights.

@@ -83,7 +83,7 @@ class Pipeline(Parallel):
         from lanista.parallel.planned.planning import Subject, step_of
         from lanista.parallel.planned.surveying import survey
 
-        cluster, plan = survey(group, backends.device, self.memory, self.timeout), None
+        cluster, plan = survey(group, model, backends.device, self.memory, self.timeout), None
         if group.rank == 0:
             subject = Subject(step_of(model, task, choose), backends.device)
             options = {name: getattr(self, name) for name in ("microbatches", "schedule", "replicate")}

@@ -4,7 +4,9 @@ import contextlib
 import functools
 
 import torch
+from torch import nn
 
+from lanista.graph.watching import stored_bytes
 from lanista.planning import Cluster, Device, Link
 from lanista.planning.measuring.clock import fastest
 from lanista.planning.measuring.links import link_from
@@ -17,9 +19,10 @@ _USABLE = 0.85
 """An allocator wastes some, and so do libraries."""
 
 
-def survey(group: Group, device: torch.device, memory: float | str | None, timeout: float) -> Cluster:
+def survey(group: Group, model: nn.Module, device: torch.device, memory: float | str | None, timeout: float) -> Cluster:
     """All ranks call it, and rank 0's answer has the links."""
-    own = _USABLE * room_for_one_of(group.local_size, device) if memory is None else size("memory", memory)
+    # A worker that Lanista started has only mapped the weights.
+    own = room_for(model if group.rank == 0 or not group.is_launched else None, group.local_size, device, memory)
     rooms, links = group.gather_objects(own), dict[bool, Link]()
     with contextlib.closing(Mail(group, 2**22, timeout)) as mail:
         for peer in range(1, group.size):
@@ -29,6 +32,14 @@ def survey(group: Group, device: torch.device, memory: float | str | None, timeo
         mail.exchange()
     devices = [Device(room, machine=str(machine)) for room, machine in zip(rooms, group.machines, strict=True)]
     return Cluster(devices, links.get(True, links.get(False)), links.get(False))
+
+
+def room_for(model: nn.Module | None, workers: int, device: torch.device, memory: float | str | None) -> float:
+    """For the tensors of one of this machine's workers, counting those of a `model` that it holds already."""
+    if memory is not None:
+        return size("memory", memory)
+    held = stored_bytes([weight for weight in (() if model is None else model.parameters()) if weight.device == device])
+    return _USABLE * (room_for_one_of(workers, device) + held)
 
 
 def _one_way(mail: Mail, peer: int, device: torch.device, count: int) -> float:
