@@ -38,7 +38,18 @@ class Latency(Timed):
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
-        return self._calls.order()
+        """Topological, and unit by unit if it can be."""
+        order, (sources, readers, _) = self._calls.order(), self.flow.edges
+        return order if (sources > readers).any() else order[np.argsort(self.unit[order], kind="stable")]
+
+    @functools.cached_property
+    def _needs(self) -> list[list[int]]:
+        """What each operation reads. The first of a unit, which places it, also has the others' inputs so far."""
+        needs, first, done = [list(inputs) for inputs in self._calls.inputs], dict[int, int](), np.argsort(self._order)
+        for node in self._order.tolist():
+            head = first.setdefault(self.unit[node], node)
+            needs[head] += [source for source in needs[node] if head != node and done[source] < done[head]]
+        return needs
 
     def legal(self, where: np.ndarray) -> np.ndarray:
         """If calls wait for each other: a unit that would close a cycle or overfill one joins another, or a CPU."""
@@ -54,7 +65,7 @@ class Latency(Timed):
 
     def _untangled(self, where: list[int], allowed: list[list[bool]]) -> tuple[list[int], list[int]]:
         """A unit is placed at its first operation. Also returns the units for which that proved a mistake."""
-        graph, inputs, units = self.graph, self._calls.inputs, self.unit.tolist()
+        graph, inputs, units = self.graph, self._needs, self.unit.tolist()
         pays, room, sizes = graph.is_accelerator.tolist(), graph.capacity.tolist(), graph.size.tolist()
         devices, placed, stuck = chain.turns(graph, False), set[int](), []
         # Bit masks: of the calls that each call waits for, and of those that a reader of each operation would.
