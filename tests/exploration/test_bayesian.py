@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from lanista.exploration.axes import Axes, Axis
+from lanista.exploration.conditions import Conditions
 from lanista.exploration.gaussian_process import Blocks, Kernel, log_expected_gain
-from lanista.exploration.layout import MOST_COLUMNS, Conditions, Layout, Table
+from lanista.exploration.layout import MOST_COLUMNS, Layout, Table
 from lanista.exploration.standing import places, standing
 from lanista.exploration.strategy import Outcome
 from lanista.space.decisions import Categorical, Continuous, Integer

@@ -14,7 +14,7 @@ from lanista.exploration.arguments import real_number
 from lanista.exploration.mutation import children
 from lanista.exploration.replay import Replay
 from lanista.exploration.standing import has_costs, standing
-from lanista.exploration.stepwise import Stepwise, Turn, kept
+from lanista.exploration.stepwise import Stepwise, Turn, count_settled, kept
 from lanista.exploration.strategy import Outcome, Progress
 from lanista.space.decisions import Answer
 
@@ -47,7 +47,7 @@ class Annealing(Stepwise):
     def parents(self, progress: Progress) -> Collection[int]:
         # When the first running trial ends, the walk may take another way through all that came after it.
         outcomes = progress.outcomes
-        settled = next((outcome.number for outcome in outcomes if outcome.state == "running"), len(outcomes))
+        settled = count_settled(outcomes)
         current = self._walk(progress, outcomes[:settled], "settled").current
         return {*range(settled, len(outcomes)), *([current.number] if current else [])}
 

@@ -1,15 +1,12 @@
 """Bayesian optimisation: try the candidate that a Gaussian process expects to improve most on the best."""
 
-import functools
-import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from lanista.errors import whole_number
 from lanista.exploration.gaussian_process import squared_distances
+from lanista.exploration.numerics import generator_for, one_thread
 from lanista.exploration.stepwise import Stepwise, Turn, kept
 from lanista.exploration.surrogate import Surrogate
 from lanista.space.decisions import Answer
@@ -26,13 +23,12 @@ class Bayesian(Stepwise):
         self.warmup = whole_number("warmup", warmup, least=2)
 
     def attempts(self, turn: Turn) -> Iterator[Answer]:
-        ended = [outcome for outcome in turn.outcomes if outcome.state != "running"]
-        if len(ended) < self.warmup or not any(outcome.choices for outcome in ended):
+        if not turn.can_model(self.warmup):
             return
         surrogate = kept(turn.progress, self, Surrogate)
-        rng = np.random.default_rng(random.Random(turn.key("pool")).getrandbits(64))
+        rng = generator_for(turn.key("pool"))
         with one_thread():
-            surrogate.update(turn.progress, turn.outcomes, ended)
+            surrogate.update(turn.progress, turn.outcomes, turn.ended)
             rows, asked, promise = _pool(surrogate, rng)
         for attempt, index in enumerate(_in_order(surrogate, asked, promise)):
             yield surrogate.layout.answer(rows[index], turn.key(f"new {attempt}"))
@@ -80,13 +76,3 @@ def _in_order(surrogate: Surrogate, rows: np.ndarray, promise: np.ndarray) -> It
             to_invalid = np.minimum(to_invalid, squared_distances(features, features[[index]], evenly)[:, 0])
         left &= to_invalid > 1e-12
         merit = promise - 4 * (1 + attempt) * np.log1p(to_valid / np.maximum(to_invalid, 1e-12))
-
-
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
-def one_thread() -> Any:
-    """The matrices are small, the other cores are training, and sums must not depend on a count of threads."""
-    return _blas().limit(limits=1)

@@ -146,37 +146,3 @@ class Layout:
         """Each value as one of 62 bits, in order where there is one. The lowest bit stands for a gap."""
         bins = np.where(self._ordered, np.rint(rows * 60), np.rint(rows * self._steps) % 61)
         return np.left_shift(1, np.where(np.isnan(rows), 0, bins + 1).astype(np.int64))
-
-
-class Conditions:
-    """Guesses which decisions a candidate will be asked, as only building it would tell for sure.
-
-    Without this, changing the width of a layer that does not exist would look like something new to try. A decision
-    is taken to need the values of a few earlier ones that were always there when it was asked.
-    """
-
-    MOST_GATES = 3
-
-    def __init__(self, layout: Layout, rows: np.ndarray) -> None:
-        self._layout = layout
-        self._gates: list[tuple[int, int, int]] = []
-        bits, asked = layout.bits(rows), ~np.isnan(rows)
-        ordered = np.array([axis.ordered for axis in layout.axes])
-        for column in np.flatnonzero(asked.any(0) & ~asked.all(0)).tolist():
-            on, off = bits[asked[:, column], :column], bits[~asked[:, column], :column]
-            allowed = np.where(ordered[:column], 2 * on.max(0) - on.min(0), np.bitwise_or.reduce(on))
-            explained = (off & allowed) == 0
-            for _ in range(self.MOST_GATES):
-                if not explained.any():
-                    break
-                gate = int(explained.sum(0).argmax())
-                self._gates.append((column, gate, int(allowed[gate])))
-                explained = explained[~explained[:, gate]]
-
-    def apply(self, rows: np.ndarray) -> np.ndarray:
-        if not self._gates:
-            return rows
-        bits = self._layout.bits(rows)
-        for column, gate, allowed in self._gates:
-            bits[bits[:, gate] & allowed == 0, column] = 1
-        return np.where(bits == 1, np.nan, rows)

@@ -8,7 +8,7 @@ from typing import Any
 from lanista.exploration.axes import Axes, Axis
 from lanista.exploration.stepwise import Turn, completed
 from lanista.exploration.strategy import Child, Outcome
-from lanista.space.decisions import Answer, Trace
+from lanista.space.decisions import Answer, Trace, choices_of
 
 MOST_ATTEMPTS = 60
 # After this many mutants that were not new, one more choice is changed at once.
@@ -23,7 +23,7 @@ def children(turn: Turn, parent: Outcome) -> Iterator[Child]:
 
 def mutants(turn: Turn, trace: Trace) -> Iterator[Answer]:
     """Candidates that differ from `trace` in one choice at first, and then in more."""
-    choices = {decision.name: value for decision, value in trace}
+    choices = choices_of(trace)
     axes = [axis for axis in map(Axes.of(turn.progress), (decision for decision, _ in trace)) if axis.levels != 1]
     rng = random.Random(turn.key("mutants"))
     for attempt in range(MOST_ATTEMPTS):

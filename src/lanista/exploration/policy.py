@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lanista.exploration.numerics import generator_for
+
 Key = tuple[str, str]
 
 
@@ -71,8 +73,7 @@ class Policy:
 
     def weight(self, key: Key, shape: tuple[int, int], scale: float) -> np.ndarray:
         if key not in self.weights:
-            rng = np.random.default_rng(random.Random(f"{self.seed} {key}").getrandbits(64))
-            self.weights[key] = scale * rng.standard_normal(shape)
+            self.weights[key] = scale * generator_for(f"{self.seed} {key}").standard_normal(shape)
         return self.weights[key]
 
 

@@ -1,9 +1,8 @@
 """Strategies that fit a small neural network to the scores so far, and try what it likes best."""
 
 import itertools
-import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import numpy as np
 from lanista.errors import whole_number
 from lanista.exploration import growth
 from lanista.exploration.axes import Axes
-from lanista.exploration.bayesian import one_thread
-from lanista.exploration.layout import Conditions, Layout, Table
+from lanista.exploration.conditions import Conditions
+from lanista.exploration.layout import Layout, Table
+from lanista.exploration.numerics import generator_for, one_thread
 from lanista.exploration.standing import best_of, has_costs, standing
 from lanista.exploration.stepwise import Stepwise, Turn, completed, kept
-from lanista.exploration.strategy import Outcome
 from lanista.space.decisions import Answer
 
 MOST_ATTEMPTS, POOL, ENSEMBLE = 200, 1000, 3
@@ -30,7 +29,8 @@ class Regressor:
         self.table = Table()
         self._fitted_to: Any = None
 
-    def update(self, turn: Turn, ended: Sequence[Outcome], least: int) -> None:
+    def update(self, turn: Turn, least: int) -> None:
+        ended = turn.ended
         self.table.extend(Axes.of(turn.progress), turn.outcomes)
         count = min(least, len(ended))
         while (more := int(count * REFIT) + 1) <= len(ended):
@@ -62,12 +62,11 @@ def _fitted(features: np.ndarray, targets: np.ndarray, seed: int) -> Any:
 
 
 def _regressor(strategy: Stepwise, turn: Turn, least: int) -> tuple[Regressor, np.random.Generator] | None:
-    ended = [outcome for outcome in turn.outcomes if outcome.state != "running"]
-    if len(ended) < 2 or not any(outcome.choices for outcome in ended):
+    if not turn.can_model(2):
         return None
     regressor = kept(turn.progress, strategy, Regressor)
-    regressor.update(turn, ended, least)
-    return regressor, np.random.default_rng(random.Random(turn.key("pool")).getrandbits(64))
+    regressor.update(turn, least)
+    return regressor, generator_for(turn.key("pool"))
 
 
 class NeuralPredictor(Stepwise):

@@ -9,13 +9,13 @@ import itertools
 import random
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from lanista.exploration.explored import Explored, rotated
 from lanista.exploration.strategy import Outcome, Progress, Strategy
-from lanista.space.decisions import Answer, Choices, Decision
+from lanista.space.decisions import Answer, Choices, Decision, Trace
 
 Kept = TypeVar("Kept")
 # After this many random draws that were not new, draws avoid each other, so that any space is exhausted in the end.
@@ -43,9 +43,22 @@ class Turn:
     def outcomes(self) -> list[Outcome]:
         return list(self.progress.outcomes[: self.number])
 
+    @functools.cached_property
+    def ended(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.state != "running"]
+
+    def can_model(self, least: int) -> bool:
+        """Whether so many trials have ended, and have choices to learn from."""
+        return len(self.ended) >= least and any(outcome.choices for outcome in self.ended)
+
     def key(self, purpose: object) -> str:
         """A seed that no other turn or purpose has."""
         return f"{self.progress.seed} {self.number} {purpose}"
+
+
+def count_settled(outcomes: Sequence[Outcome]) -> int:
+    """How many trials come before the first that is running. Nothing that follows from those alone will change."""
+    return next((outcome.number for outcome in outcomes if outcome.state == "running"), len(outcomes))
 
 
 def draw(key: str, decision: Decision) -> Any:
@@ -84,6 +97,10 @@ class Recorded:
         self._answer = answer
         self.asked: dict[str, tuple[Decision, Any]] = {}
 
+    @property
+    def trace(self) -> Trace:
+        return list(self.asked.values())
+
     def __call__(self, decision: Decision) -> Any:
         if decision.name not in self.asked:
             self.asked[decision.name] = decision, self._answer(decision)
@@ -97,7 +114,7 @@ def _draws(turn: Turn) -> Iterator[Answer]:
     for attempt in itertools.count(FREE_DRAWS):
         walk = Recorded(dropped.first_unexplored(functools.partial(_preference, turn.key(attempt))))
         yield walk
-        dropped.add(list(walk.asked.values()))
+        dropped.add(walk.trace)
         if dropped.exhausted:
             return
 

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lanista.exploration.axes import Axes
+from lanista.exploration.conditions import Conditions
 from lanista.exploration.gaussian_process import Kernel, Posterior, log_chance, log_expected_gain
-from lanista.exploration.layout import Conditions, Layout, Table
+from lanista.exploration.layout import Layout, Table
 from lanista.exploration.standing import comparable_costs, overall, places, shares, violations
+from lanista.exploration.stepwise import count_settled
 from lanista.exploration.strategy import Outcome, Progress
 
 # These bound the time of a suggestion, however long the search.
@@ -76,7 +78,7 @@ class Surrogate:
         if self._width != rows.shape[1]:
             self.layout, self._width, self._fitted_to = Layout(self.table), rows.shape[1], []
         # The slow parts read only the trials before the first that is running, as those never change.
-        settled = next((outcome.number for outcome in outcomes if outcome.state == "running"), len(outcomes))
+        settled = count_settled(outcomes)
         if self._sifted != (old := ended[: max(settled // MOST_MODELLED - 1, 0) * MOST_MODELLED]):
             self._sifted, self._shortlist = old, _sift(old)
         if self._ended != (candidates := self._shortlist + ended[len(old) :]):

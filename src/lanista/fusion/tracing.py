@@ -8,7 +8,7 @@ simply a step of the reference trainer. So user code with side effects never run
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Container, Generator, Hashable, Iterator
+from collections.abc import Callable, Container, Generator, Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -25,6 +25,7 @@ from lanista.graph.capture import Recorder
 from lanista.graph.custom import custom_functions_as_calls
 from lanista.graph.graph import Graph
 from lanista.graph.premises import Premises
+from lanista.graph.reachable import PythonState
 from lanista.runtime.seeding import seed_everything
 from lanista.runtime.startup import uncompiled
 from lanista.training.batches import Chunk, TableChunk, map_tensors
@@ -93,6 +94,14 @@ class _Mode(Premises):
     refusals: dict[Hashable, int] = field(default_factory=dict)
     steps: dict[Hashable, Any] = field(default_factory=dict)
     output_structures: dict[Hashable, Any] = field(default_factory=dict)
+
+
+def check_recording(problem: str | None, before: PythonState, describe: Callable[[], PythonState]) -> None:
+    """Raise Unsupported if the recorder had a `problem`, or the pass changed state, which no replay would."""
+    if problem:
+        raise Unsupported(problem)
+    if changed := before.difference(describe()):
+        raise Unsupported(f"its forward pass changes Python state ({changed})")
 
 
 class TracingLearner(SharingLearner, ABC, Generic[Step]):
@@ -208,7 +217,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
             return False
         if mode is None or mode.state is not self._state():
             optimizer = optimizers.structure(self.optimizer) if training else []
-            if mode is None or optimizer != mode.optimizer or not mode.hold_in(self._state()):
+            if mode is None or optimizer != mode.optimizer or not self._still_hold(mode):
                 self._times_stale += 1
                 mode = self._modes[training] = _Mode(self._state(), {}, optimizer, mode.refusals if mode else {})
         if shape not in mode.steps and len(mode.steps) + len(mode.refusals) >= _MOST_SHAPES:
@@ -279,10 +288,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
         mode, shape = self._modes[capture.training], self._shape_of(capture.chunk)
         capture.seconds = seconds
         try:
-            if problem:
-                raise Unsupported(problem)
-            if changed := mode.state.difference(self._state(afresh=True)):
-                raise Unsupported(f"its forward pass changes Python state ({changed})")
+            check_recording(problem, mode.state, lambda: self._state(afresh=True))
             mode.state = self._state()
             mode.steps[shape] = self._compile(capture)
         except Exception as error:

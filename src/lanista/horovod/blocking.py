@@ -25,9 +25,8 @@ def allreduce(
     process_set: Any = global_process_set,
 ) -> Tensor:
     """Combine over all ranks, by their average unless `op` says otherwise."""
-    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set)[
-        0
-    ]
+    settings = average, name, compression, op, prescale_factor, postscale_factor, process_set
+    return grouped_allreduce([tensor], *settings)[0]
 
 
 def grouped_allreduce(

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanista.errors import MutationError, UsageError, whole_number
+from lanista.errors import MutationError, whole_number
 from lanista.graph.copying import copy_model
 from lanista.mutation import operators
 from lanista.mutation.circuit import ARGUMENTS, Circuit, Edge, Feed, Step, same
 from lanista.mutation.circuits import Circuits
-from lanista.mutation.insertion import Inserted, Lineage, insert, insertions_at, take_off
+from lanista.mutation.insertion import Inserted, Lineage, check_where, insert, insertions_at, take_off
 from lanista.mutation.operators import Operator
 from lanista.mutation.overwriting import copy_output, may_overwrite, needs_its_output
 from lanista.mutation.paths import Namer, ancestors, detach, joined, module_at, module_path, relative, walk
@@ -133,8 +133,7 @@ class ModelGraph:
 
     def insert(self, node: Named, operator: Operator, where: str = "after", residual: bool = False) -> None:
         """Run a new module on a module's input or output. `residual` adds its result to that."""
-        if where not in ("before", "after"):
-            raise UsageError(f"where must be 'before' or 'after', not {where!r}.")
+        check_where(where)
         (path, target), side = self._module_of(node), "output" if where == "after" else "input"
         new = self._make(operator, self[node], side)
         if not residual:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lanista.errors import MutationError
+from lanista.errors import MutationError, UsageError
 from lanista.mutation.paths import Namer, ancestors, walk
 from lanista.mutation.rewired import wiring_of
 
@@ -46,6 +46,11 @@ class Inserted:
         if type(value) in (tuple, list):
             return type(value)([self._on_first(value[0]), *value[1:]])
         return value + self.module(value) if self.is_residual else self.module(value)
+
+
+def check_where(where: str) -> None:
+    if where not in ("before", "after"):
+        raise UsageError(f"where must be 'before' or 'after', not {where!r}.")
 
 
 def insertions_at(module: nn.Module) -> list[Inserted]:

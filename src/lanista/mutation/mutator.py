@@ -42,12 +42,8 @@ class Mutator(ABC):
 
     def edits(self, graph: ModelGraph, choose: Choose, owners: Owners) -> Iterator[str]:
         """Edit each match in turn, and say which that was."""
-        with _blaming(self, None):
-            found = self.matches(graph)
-            if not found and self.required:
-                raise _no_match(self, graph)
         token = object()
-        for nodes in found:
+        for nodes in _found_by(self, graph):
             prefix = self._prefix(nodes[0].name)
 
             def rename(name: str, prefix: str = prefix) -> str:
@@ -85,9 +81,13 @@ def _free_name(owners: Owners, owner: object, name: str) -> str:
     return next(one for one in names if owners.setdefault(one, owner) is owner)
 
 
-def _no_match(mutator: Mutator, graph: ModelGraph) -> UsageError:
-    why = targets.why_nothing_matches(mutator.target, graph)
-    return UsageError(f"its target matches nothing. {why} If only some candidates have it, pass required=False.")
+def _found_by(mutator: Mutator, graph: ModelGraph) -> list[list[Node]]:
+    with _blaming(mutator, None):
+        found = mutator.matches(graph)
+        if not found and mutator.required:
+            why = targets.why_nothing_matches(mutator.target, graph)
+            raise UsageError(f"its target matches nothing. {why} If only some candidates have it, pass required=False.")
+    return found
 
 
 def _within(prefix: str, name: str) -> str:
@@ -127,10 +127,7 @@ class Evolving:
             index = choose(f"{self.name}{step}", range(len(self.mutators)))
             mutator, prefix = self.mutators[index], f"{self.name}{step}:{index}"
             try:
-                with _blaming(mutator, None):
-                    found = mutator.matches(graph)
-                    if not found and mutator.required:
-                        raise _no_match(mutator, graph)
+                found = _found_by(mutator, graph)
             except UsageError:
                 if step == 1:
                     raise

@@ -8,6 +8,7 @@ from typing import Any
 from lanista.errors import MutationError, UsageError, whole_number
 from lanista.mutation import operators
 from lanista.mutation.editing import ModelGraph, Node
+from lanista.mutation.insertion import check_where
 from lanista.mutation.mixing import AllOptions, feed_from_all
 from lanista.mutation.mutator import Mutator
 from lanista.mutation.operators import Operator
@@ -64,8 +65,7 @@ class InsertingMutator(Mutator):
         self, target: Target, options: Options, *, where: str = "after", residual: bool = False, **settings: Any
     ) -> None:
         super().__init__(target, **settings)
-        if where not in ("before", "after"):
-            raise UsageError(f"where must be 'before' or 'after', not {where!r}.")
+        check_where(where)
         self.options, self.where, self.residual = _checked_options(options), where, residual
 
     def mutate(self, graph: ModelGraph, nodes: list[Node], choose: Choose) -> None:

@@ -1,10 +1,11 @@
 """What a search asks of a trial besides the task's own metrics: measures, rewards and constraints."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lanista.errors import UsageError, suggest
+from lanista.errors import TrialError, UsageError, suggest
 from lanista.exploration.constraints import Constraint, MnasNetReward, parsed
 from lanista.study.goal import Goal, listed
 from lanista.training.measures import MEASURES
@@ -12,6 +13,14 @@ from lanista.training.task import Task
 
 VIOLATION = "constraint_violation"
 """The key, in an epoch of a trial's history, of how far it was from meeting the constraints."""
+
+
+class Assessment(NamedTuple):
+    metrics: dict[str, float]
+    """With the rewards."""
+    violation: float = 0.0
+    error: TrialError | None = None
+    """Why the trial cannot be ranked, if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,15 @@ class Criteria:
 
     def violation(self, metrics: Mapping[str, float]) -> float:
         return sum(self.broken(metrics).values(), 0.0)
+
+    def assess(self, scores: Mapping[str, float], goal: Goal) -> Assessment:
+        """`scores` are a trial's metrics and measures."""
+        metrics = {**scores, **self.rewarded(scores)}
+        for name in goal.names:
+            if math.isnan(metrics[name]):
+                error = TrialError(f"The metric {name!r} is nan, so the trial cannot be ranked.")
+                return Assessment(metrics, error=error)
+        return Assessment(metrics, self.violation(metrics))
 
     def annotate(self, epoch: dict[str, float], measures: Mapping[str, float]) -> None:
         """Add to an epoch of history what a stopper needs to know of it."""

@@ -33,8 +33,9 @@ from lanista.study.run import Run
 from lanista.study.scoring_driver import ScoringDriver
 from lanista.study.screening import Screening
 from lanista.study.study import Study
-from lanista.supernet.gradient import DartsLearner, Likeliest, ProxylessLearner
+from lanista.supernet.gradient import DartsLearner, ProxylessLearner
 from lanista.supernet.learner import SupernetLearner, refuse
+from lanista.supernet.likeliest import Likeliest
 from lanista.supernet.sampled import ControlledLearner, SamplingLearner
 from lanista.supernet.scoring import Scorer
 from lanista.supernet.settings import Darts, Differentiable
@@ -146,7 +147,7 @@ def _judge(problem: Problem, screening: Screening, choices: Choices, scores: Map
             metrics |= screening.examine(Choose.fixed(choices))[1]
     except Invalid:
         return Outcome(0, choices, "failed")
-    metrics |= problem.criteria.rewarded(metrics)
-    if any(math.isnan(metrics[name]) for name in problem.goal.names):
+    metrics, violation, error = problem.criteria.assess(metrics, problem.goal)
+    if error:
         return Outcome(0, choices, "failed")
-    return Outcome(0, choices, "complete", problem.goal.costs(metrics), (), problem.criteria.violation(metrics))
+    return Outcome(0, choices, "complete", problem.goal.costs(metrics), (), violation)

@@ -5,7 +5,6 @@ import math
 import time
 from typing import Any
 
-from lanista.errors import TrialError
 from lanista.study import briefing
 from lanista.study.driver import Driver
 from lanista.study.problem import Report, Ticket
@@ -56,12 +55,10 @@ class ScoringDriver(Driver):
         report.fused, report.unfused_reason = self._scorer.reason is None, self._scorer.reason
         if isinstance(result, Exception):
             return report.failed(result)
-        (model, scores), criteria = result, self._problem.criteria
-        report.metrics = scores | ticket.measures
-        report.metrics |= criteria.rewarded(report.metrics)
-        if undefined := [name for name in self._problem.goal.names if math.isnan(report.metrics[name])]:
-            return report.failed(TrialError(f"The metric {undefined[0]!r} is nan, so the trial cannot be ranked."))
-        report.violation = criteria.violation(report.metrics)
+        (model, scores), problem = result, self._problem
+        report.metrics, report.violation, error = problem.criteria.assess(scores | ticket.measures, problem.goal)
+        if error:
+            return report.failed(error)
         report.history = [{"epoch": 1, **report.metrics}]
         report.tensors = saving.Deferred(lambda: saving.model_state(model()))
         return report

@@ -1,12 +1,12 @@
 """One trial as a member of a cohort: its checkpoints, its kept epoch, and its reports."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable
 from typing import Any
 
-from lanista.errors import LanistaError, TrialError
+from lanista.errors import LanistaError
+from lanista.study.criteria import Assessment
 from lanista.study.problem import Outlook, Problem, Report, Ticket
 from lanista.study.trial import State
 from lanista.training import saving
@@ -35,17 +35,16 @@ class Trainee:
     def epoch_ended(self) -> bool:
         learner, problem = self.learner, self._problem
         problem.criteria.annotate(learner.history[-1], self._ticket.measures)
-        metrics = self._latest_metrics()
-        undefined = [name for name in problem.goal.names if math.isnan(metrics[name])]
-        may_keep = (problem.keep_epoch == "best" or learner.finished) and not undefined
+        metrics, _, error = self._latest()
+        if error and learner.finished and not self._best_metrics:
+            raise error
+        may_keep = (problem.keep_epoch == "best" or learner.finished) and not error
         if may_keep and (not self._best_metrics or self._standing(metrics) < self._standing(self._best_metrics)):
             self._best_weights, self._best_metrics = (
                 saving.pack(saving.model_state(learner.model), frozen_apart=True),
                 metrics,
             )
         if learner.finished:
-            if not self._best_metrics:
-                raise TrialError(f"The metric {undefined[0]!r} is nan, so the trial cannot be ranked.")
             news = self._news("complete", self._best_weights)
             news.metrics, news.violation = self._best_metrics, problem.criteria.violation(self._best_metrics)
             self._report(news)
@@ -65,7 +64,7 @@ class Trainee:
         news = self._news("running", None)
         verdict = self._report(dataclasses.replace(news, wants_verdict=True)).verdict
         if verdict == "stop":
-            self._report(dataclasses.replace(news, state="stopped", metrics=self._latest_metrics()))
+            self._report(dataclasses.replace(news, state="stopped", metrics=self._latest().metrics))
         elif verdict == "pause":
             self._report(self._news("paused", self._checkpoint()))
         self.awaits_verdict = verdict == "wait"
@@ -78,10 +77,10 @@ class Trainee:
     def _seconds(self) -> float:
         return self._earlier_seconds + time.monotonic() - self._started
 
-    def _latest_metrics(self) -> dict[str, float]:
+    def _latest(self) -> Assessment:
         epoch = self.learner.history[-1]
-        metrics = {name: epoch[name] for name in self.learner.task.metric_names} | self._ticket.measures
-        return metrics | self._problem.criteria.rewarded(metrics)
+        scores = {name: epoch[name] for name in self.learner.task.metric_names} | self._ticket.measures
+        return self._problem.criteria.assess(scores, self._problem.goal)
 
     def _standing(self, metrics: dict[str, float]) -> tuple[Any, ...]:
         return self._problem.criteria.violation(metrics), self._problem.goal.costs(metrics)

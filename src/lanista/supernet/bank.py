@@ -50,8 +50,8 @@ class Bank(nn.Module):
         whole = cut if entry is None else _union(entry.cut, cut)
         if entry is not None and whole == entry.cut:
             return False
-        shape = [sum(size for _, size in axis) for axis in whole]
-        data = self._placed(values.detach().flatten()[torch.arange(_count(shape)) % values.numel()].view(shape))
+        shape = shape_of(whole)
+        data = self._placed(values.detach().flatten()[torch.arange(shape.numel()) % values.numel()].view(shape))
         _put(data, _region(whole, cut), values.detach())
         if entry is None:
             self.entries[key] = _Entry(self._free_name(path), whole)
@@ -137,8 +137,8 @@ class Bank(nn.Module):
         return name
 
 
-def _count(shape: list[int]) -> int:
-    return torch.Size(shape).numel()
+def shape_of(cut: Cut) -> torch.Size:
+    return torch.Size(sum(size for _, size in axis) for axis in cut)
 
 
 def _union(first: Cut, second: Cut) -> Cut:

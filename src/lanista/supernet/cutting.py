@@ -7,7 +7,7 @@ from torch import nn
 
 from lanista.graph.flow import Segment, Wiring
 from lanista.graph.layout import Axis, axes_of
-from lanista.supernet.bank import CENTRED, Cut
+from lanista.supernet.bank import CENTRED, Cut, shape_of
 from lanista.supernet.roles import Slot
 
 
@@ -50,7 +50,7 @@ class Cutter:
         if slot.key not in self._segmented:
             return self._plain(slot)
         only, *others = self._seen[slot.key]
-        return None if others or tuple(sum(size for _, size in axis) for axis in only) != _shape(slot) else only
+        return None if others or shape_of(only) != _shape(slot) else only
 
     def _plain(self, slot: Slot) -> Cut:
         if (place := (slot.key, _shape(slot))) not in self._simple:

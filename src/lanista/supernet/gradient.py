@@ -5,25 +5,25 @@ import itertools
 import math
 import random
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lanista.errors import UsageError, suggest
-from lanista.exploration.stepwise import Stepwise, Turn
 from lanista.exploration.strategy import Strategy
 from lanista.runtime.startup import without_loading_dynamo
-from lanista.space.decisions import Answer, Decision, label
+from lanista.space.decisions import label
 from lanista.supernet.learner import Batch, SupernetLearner
+from lanista.supernet.likeliest import Likeliest
 from lanista.supernet.mixtures import Blend
 from lanista.supernet.net import Candidate
 from lanista.supernet.probing import expected_cost, probe
 from lanista.supernet.settings import Darts, Differentiable
 
 Blends = dict[str, Blend]
-_HOTTEST, _COLDEST, _NUDGE, _ATTEMPTS = 5.0, 0.2, 0.01, 200
+_HOTTEST, _COLDEST, _NUDGE = 5.0, 0.2, 0.01
 
 
 class GradientLearner(SupernetLearner):
@@ -58,7 +58,7 @@ class GradientLearner(SupernetLearner):
     def representative(self) -> Candidate:
         return self.net.path(self.strategy().likeliest)
 
-    def strategy(self, given: Strategy | None = None) -> "Likeliest":
+    def strategy(self, given: Strategy | None = None) -> Likeliest:
         chances = {name: shares.tolist() for name, shares in self.chances().items()}
         return Likeliest(chances, list(map(label, self._method.exclude)))
 
@@ -188,35 +188,6 @@ class ProxylessLearner(GradientLearner):
         super()._step_logits()
         moved = logits[places] - logits[places].logsumexp(1, True) + before[places].logsumexp(1, True)
         logits.copy_(before)[places] = moved
-
-
-class Likeliest(Stepwise):
-    """The likeliest candidate, and then others by their chances."""
-
-    def __init__(self, chances: dict[str, list[float]], excluded: list[Any]) -> None:
-        self.chances, self._excluded = chances, excluded
-
-    def likeliest(self, decision: Decision) -> Any:
-        options = self._options(decision)
-        return max(options, key=lambda option: option[1])[0]
-
-    def attempts(self, turn: Turn) -> Iterator[Answer]:
-        yield self.likeliest
-        for attempt in range(_ATTEMPTS):
-            # The first attempts stay close to the likeliest.
-            yield functools.partial(self._sampled, turn.key(attempt), 0.05 * 1.05**attempt)
-
-    def _sampled(self, key: str, temperature: float, decision: Decision) -> Any:
-        rng = random.Random(f"{key} {decision.name}")
-
-        def luck(option: tuple[Any, float]) -> float:
-            return math.log(option[1] + 1e-300) - temperature * math.log(rng.expovariate(1) + 1e-20)
-
-        return max(self._options(decision), key=luck)[0]
-
-    def _options(self, decision: Decision) -> list[tuple[Any, float]]:
-        options = list(zip(decision.values or (), self.chances.get(decision.name, [1.0]), strict=True))
-        return [option for option in options if option[0] not in self._excluded] or options
 
 
 def _gradients(loss: Any, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lanista.errors import UsageError
+from lanista.errors import UsageError, why_uncompiled
 from lanista.exploration.stepwise import Recorded
 from lanista.graph.flow import wiring_of
 from lanista.space.build import Builder, build, rehearse
@@ -57,6 +57,16 @@ class Supernet:
         self._origins = Origins()
         self._built: dict[str, Candidate] = {}
         self._tree: dict[str, Decision] = {}
+
+    @property
+    def suits_kernels(self) -> bool:
+        """Whether its paths may be compiled: they are layers and inputs of one model, on a CPU."""
+        return bool(self.whole and self.switches) and self.bank.device.type == "cpu"
+
+    @property
+    def decisions(self) -> dict[str, Decision]:
+        """Those that have been seen, by name."""
+        return {decision.name: decision for trace in self.examples.values() for decision, _ in trace}
 
     def path(self, answer: Answer) -> Candidate:
         """A candidate to train. Raises what the builder does, such as Invalid."""
@@ -133,6 +143,23 @@ class Supernet:
                 raise
         self.bank.lay_out(is_channels_last=False)
         return work()
+
+    def try_kernels(
+        self, make: Callable[[], Result], on_any_rank: Callable[[bool], bool] = bool
+    ) -> tuple[Result | None, str | None]:
+        """What `make` gives with the weights laid out for the kernels, or else why it failed.
+
+        Weights travel between ranks as they lie, so the old layout comes back only if no rank has kernels.
+        """
+        was_channels_last, kernels, reason = self.bank.is_channels_last, None, None
+        self.bank.lay_out(is_channels_last=False)
+        try:
+            kernels = make()
+        except Exception as error:
+            reason = why_uncompiled(error)
+        if not on_any_rank(kernels is not None):
+            self.bank.lay_out(was_channels_last)
+        return kernels, reason
 
     def _twin(self, builder: Builder) -> Any:
         """The candidate from another seed, unless the builder sets its own."""

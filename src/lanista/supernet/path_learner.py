@@ -5,9 +5,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.nn.modules import module as torch_modules
 
-from lanista.errors import Unsupported, why_uncompiled
+from lanista.errors import Unsupported
 from lanista.fusion.optimizers import only_sets_rates
 from lanista.runtime.startup import importing
 from lanista.supernet.learner import Batch, SupernetLearner
@@ -42,9 +41,9 @@ class PathLearner(SupernetLearner):
         return self._kernels.accumulate(paths, *batch, self.step_key())
 
     def _compile(self, chunk: Any, step: int) -> None:
-        bank, backends = self.net.bank, self.backends
+        backends = self.backends
         steps = (self._batches_per_epoch or _BREAK_EVEN_STEPS) * self.task.epochs / self.group.size
-        if not (backends.fuse and self.net.switches and self.net.whole and bank.device.type == "cpu"):
+        if not (backends.fuse and self.net.suits_kernels):
             return
         if not isinstance(chunk, TableChunk) or (steps < _BREAK_EVEN_STEPS and backends.fuse != "always"):
             return
@@ -55,28 +54,24 @@ class PathLearner(SupernetLearner):
             paths, start = self.paths(f"race {at}")[:1], time.perf_counter()
             self.net.attempt(functools.partial(plain, paths))
             seconds.append(time.perf_counter() - start)
-        was_channels_last = bank.is_channels_last
-        bank.lay_out(is_channels_last=False)
-        try:
+
+        def checked() -> "KernelGradients":
             kernels = self._kernels_for(first)
             is_slower = kernels.check(first, self.step_key(), plain) > min(seconds)
             if is_slower and backends.fuse != "always" and not backends.deterministic:
                 raise Unsupported("PyTorch was faster than the kernels")
-            self._kernels = kernels
-        except Exception as error:
-            self.reasons["kernels"] = why_uncompiled(error)
-        # Weights travel between ranks as they lie.
-        if not any(self.group.gather_objects(self._kernels is not None)):
-            bank.lay_out(was_channels_last)
+            return kernels
+
+        self._kernels, reason = self.net.try_kernels(checked, lambda here: any(self.group.gather_objects(here)))
+        if reason is not None:
+            self.reasons["kernels"] = reason
 
     def _kernels_for(self, chunk: TableChunk) -> "KernelGradients":
         with importing():
             from lanista.supernet.kernel_training import KernelGradients
             from lanista.supernet.recording import ModelState
 
-        model = self._active
-        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
-        describe = functools.partial(ModelState, model, self.loss_function, self.task.step, hooks)
+        describe = functools.partial(ModelState, self._active, *self.other_roots)
         if self.steps_scheduler and not only_sets_rates(self.scheduler, describe):
             raise Unsupported("its scheduler may change the model at any step")
         return KernelGradients(self.net, chunk, lambda batch: self.forward(batch)[0], describe)

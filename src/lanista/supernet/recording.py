@@ -17,7 +17,7 @@ from lanista.fusion.compiled.program import Port
 from lanista.fusion.compiled.run import column_of
 from lanista.fusion.compiled.step import LOSS, ROWS
 from lanista.fusion.compiled.switched import ALWAYS, Condition, SwitchedStep, chosen_option, option_input
-from lanista.fusion.tracing import Capture
+from lanista.fusion.tracing import Capture, check_recording
 from lanista.graph.capture import Recorder
 from lanista.graph.graph import Node
 from lanista.graph.premises import Premises
@@ -64,10 +64,7 @@ def compile_paths(
         results = forward(batch)
     capture = Capture(chunk, 0, training, training, {})
     capture.graph = recording.recorder.finish(results)
-    if problem := recording.recorder.problem:
-        raise Unsupported(problem)
-    if changed := premises.state.difference(describe()):
-        raise Unsupported(f"its forward pass changes Python state ({changed})")
+    check_recording(recording.recorder.problem, premises.state, describe)
     step = SwitchedStep(capture, recording.conditions, movable, [] if training else recording.firsts)
     premises.stamps.update(capture.graph.assumed)
     return step, premises

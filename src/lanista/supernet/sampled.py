@@ -38,7 +38,7 @@ class SamplingLearner(PathLearner):
         net = self.net
         match self._settings.sampling:
             case "fair":
-                asked = {one.name: one for trace in net.examples.values() for one, _ in trace}
+                asked = net.decisions
                 return sampling.fair(lambda: map(self.partition.offered, asked.values()))
             case "sandwich":
                 return sampling.sandwich(net)
@@ -60,7 +60,7 @@ class ControlledLearner(PathLearner):
     def __init__(self, *args: Any, reinforce: Reinforce, judge: Judge) -> None:
         super().__init__(*args)
         self._judge, self._lessons = judge, []  # type: ignore[var-annotated]
-        self._decisions = {one.name: one for trace in self.net.examples.values() for one, _ in trace}
+        self._decisions = self.net.decisions
         self.controller = Controller(reinforce, self.seed, self._decisions)
 
     def paths(self, key: str) -> list[Candidate]:

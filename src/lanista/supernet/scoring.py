@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from lanista.errors import Unsupported, why_uncompiled
+from lanista.errors import Unsupported
 from lanista.fusion.backends import Backends
 from lanista.fusion.checking import compare
 from lanista.runtime.seeding import seed_everything
@@ -49,29 +49,24 @@ class Scorer:
     def compile(self, candidates: float, cores: int) -> None:
         """Use the kernels, if they can take the supernet and are worth it for so many."""
         net, fuse = self._net, self._backends.fuse
-        if not (fuse and net.whole and net.switches and net.bank.device.type == "cpu" and self._feed.task.step is None):
+        if not (fuse and net.suits_kernels and self._feed.task.step is None):
             self.reason = (
                 "kernels score only a Task's loss, on a CPU, in a space of layers and inputs" if fuse else "fuse=False"
             )
         elif candidates < _BREAK_EVEN_CANDIDATES and fuse != "always":
             self.reason = "compiling would not pay for so few trials"
         else:
-            was_channels_last = net.bank.is_channels_last
-            net.bank.lay_out(is_channels_last=False)
-            try:
-                with torch.no_grad():
-                    self._kernels = self._checked_kernels(net.whole.model, cores)
-            except Exception as error:
-                self.reason = why_uncompiled(error)
-                net.bank.lay_out(was_channels_last)
+            self._kernels, self.reason = net.try_kernels(functools.partial(self._checked_kernels, cores))
 
-    def _checked_kernels(self, whole: nn.Module, cores: int) -> "KernelScorer":
+    @torch.no_grad()
+    def _checked_kernels(self, cores: int) -> "KernelScorer":
         with importing():
             from lanista.supernet.kernel_scoring import KernelScorer
             from lanista.supernet.recording import covering_paths
 
+        assert self._net.whole is not None
         sample, paths = next(_single_batches(self._feed.validation())), covering_paths(self._net)
-        predictor = self._predictor(whole)
+        predictor = self._predictor(self._net.whole.model)
         kernels = KernelScorer(self._net, predictor, self._calibration_batches, sample, cores)
         few = self._calibration_batches[:1]
         for path, (found,) in zip(paths, kernels.outputs(paths, few, [sample])[0], strict=True):

@@ -22,7 +22,7 @@ from lanista.runtime.seeding import seed_everything
 from lanista.space.build import Builder, rehearse
 from lanista.space.choose import Choose, FixedAnswers
 from lanista.space.decisions import Answer, Decision, choices_of
-from lanista.supernet.bank import Bank
+from lanista.supernet.bank import Bank, shape_of
 from lanista.supernet.calibration import NORM
 from lanista.supernet.cutting import Cutter
 from lanista.supernet.endings import Endings
@@ -142,7 +142,7 @@ def _survey(net: Supernet) -> None:
 
 
 def size_of(candidate: Candidate) -> int:
-    return sum(torch.Size(sum(size for _, size in axis) for axis in cut).numel() for cut in candidate.cuts.values())
+    return sum(shape_of(cut).numel() for cut in candidate.cuts.values())
 
 
 def _candidates(net: Supernet, seen: collections.Counter[Any]) -> Iterator[Candidate]:
@@ -160,7 +160,7 @@ def _candidates(net: Supernet, seen: collections.Counter[Any]) -> Iterator[Candi
         except UsageError:
             raise
         except Exception as error:
-            choices = choices_of(list(recorded.asked.values()))
+            choices = choices_of(recorded.trace)
             raise _broken(net, choices, error) from error
         else:
             invalid = 0

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lanista.errors import TrialError, UsageError, whole_number
@@ -21,7 +22,8 @@ from lanista.runtime.timing import Timings
 from lanista.space.choose import Choose
 from lanista.training.batches import Chunk, Placement, map_tensors, target_of
 from lanista.training.dropout import CounterDropout, Dropouts
-from lanista.training.losses import LossGuard, check_loss, fit_targets, loss_name
+from lanista.training.loss_guard import LossGuard
+from lanista.training.losses import check_loss, fit_targets, loss_name
 from lanista.training.scoring import Prediction, score
 from lanista.training.task import Parameters, Task, clipping_limit
 
@@ -55,6 +57,12 @@ class Predictor:
         self._predictions: list[Prediction] = []
         self._batches_predicted = 0
         self._restart_dropouts()
+
+    @property
+    def other_roots(self) -> tuple[Any, ...]:
+        """Beside the model, where the state that a forward pass can read is reached from."""
+        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
+        return self.loss_function, self.task.step, hooks
 
     def forward(self, batch: Any, with_loss: bool = True) -> tuple[Any, Any, Any]:
         """The loss, outputs and targets of a batch. A step function always gives its loss."""

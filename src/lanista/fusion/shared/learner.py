@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from lanista.errors import Unsupported
 from lanista.fusion import optimizers
@@ -166,9 +165,9 @@ class SharingLearner(Learner):
 
     def _review(self, table: Table, training: bool) -> dict[str, nn.Module]:
         """The frozen modules as a pass begins. What was found of them earlier is dropped if it may no longer hold."""
-        frozen, found = frozen_modules(self.model, self._idle), self._sharing.get(training)
+        frozen = frozen_modules(self.model, self._idle)
         may_idle = training and self._may_idle and may_have_idle_weights(self._state())
-        if not (frozen or may_idle) or (found and found.hold_in(self._state())):
+        if not (frozen or may_idle) or self._still_hold(self._sharing.get(training)):
             return frozen
         self._sharing[training] = _Found(self._state())
         if not (may_idle or (training and self._idle)):
@@ -184,15 +183,13 @@ class SharingLearner(Learner):
         batch = table.take(torch.arange(_TRIAL_EXAMPLES) % len(table), self.placement)
         return idle_weights(model, lambda: forward(batch)[0])
 
-    @property
-    def _other_roots(self) -> tuple[Any, ...]:
-        hooks = torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks
-        return self.loss_function, self.task.step, hooks
-
     def _state(self, afresh: bool = False) -> PythonState:
         if afresh or self._snapshot is None:
-            self._snapshot = PythonState(self.model, *self._other_roots)
+            self._snapshot = PythonState(self.model, *self.other_roots)
         return self._snapshot
+
+    def _still_hold(self, premises: Premises | None) -> bool:
+        return premises is not None and premises.hold_in(self._state())
 
     def _spare(self, training: bool) -> tuple[nn.Module, Callable[[Any], Any]]:
         """A copy of the model, and its forward pass, which can be run without consequence."""
@@ -211,7 +208,7 @@ class SharingLearner(Learner):
             model, forward = self._spare(training)
             batch = examples.take(torch.arange(_TRIAL_EXAMPLES), self.placement)
             prefix = find_prefix(
-                model, forward, batch, self._other_roots, table.lasting.setdefault("answers", {}), bool(self._idle)
+                model, forward, batch, self.other_roots, table.lasting.setdefault("answers", {}), bool(self._idle)
             )
             if prefix is not None and prefix.key not in table.lasting:
                 among_others = self._compute(prefix, training, examples, torch.arange(len(examples)).flip(0))
