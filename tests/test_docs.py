@@ -52,8 +52,7 @@ def test_tutorial_and_the_commands_on_its_study(monkeypatch):
     script = "\n".join(snippets(TUTORIAL))
     Path("search.py").write_text(script)
     monkeypatch.syspath_prepend(Path.cwd())
-    run_snippet("search.py", script)
-    scope = run_snippet("search.py", script)  # the reader runs it again after each step
+    scope = run_snippet("search.py", script)
     assert len(scope["study"].trials) == 40
     assert max(trial.metrics["parameters"] for trial in scope["small"].trials) <= 6000
     assert lanista.evaluate(scope["final"], scope["longer"], scope["test"], choices=scope["choices"])["accuracy"] > 0.8

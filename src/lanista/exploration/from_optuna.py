@@ -61,7 +61,7 @@ class FromOptuna(Stepwise):
                 trial = scratch.study(self.sampler, turn.key(attempt)).ask()
             # If it is dropped, it stays in the scratch study as running, which steers samplers away from it.
             yield (answer := Recorded(functools.partial(_suggest, trial, axes)))
-        yield from mutants(turn, list(answer.asked.values()))
+        yield from mutants(turn, answer.trace)
 
     def _feed(self, seed: int, axes: Axes, mirror: "_Mirror", outcome: Outcome) -> None:
         optuna = _optuna()

@@ -1,6 +1,5 @@
 """ONNX, through PyTorch's exporter. ONNX Runtime runs the file to check it."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,15 +7,15 @@ from typing import Any
 
 import torch
 
-from lanista.errors import UsageError
+from lanista.errors import from_extra
 from lanista.graph.examples import Call
 
 
 def require_onnx() -> None:
     # ONNX Runtime reports to its makers unless it is told not to before it loads.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise UsageError(f"Exporting to ONNX needs {', '.join(missing)}: pip install 'lanista[onnx]'.")
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        from_extra(module, "onnx", "Exporting to ONNX")
 
 
 def write_onnx(program: Any, example: Call, file: Path) -> Callable[[Call], Any]:
