@@ -210,9 +210,55 @@ def test_attention_spelt_out_is_pytorchs(seed):
     assert_close(*pair, "attention")
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_group_and_instance_norm(seed):
+    rng = seeded(seed)
+    groups, width, affine = rng.choice([1, 2, 3]), rng.choice([2, 3, 5]), rng.random() < 0.7
+    sizes, channels = [(), (5,), (3, 4), (3, 4)][seed % 4], groups * width
+    norm = (
+        nn.InstanceNorm2d(channels, affine=affine) if seed % 4 == 3 else nn.GroupNorm(groups, channels, affine=affine)
+    )
+    for weight in norm.parameters():
+        nn.init.normal_(weight)
+    first = nn.Conv2d(channels, channels, 1) if len(sizes) == 2 else nn.PReLU(channels)
+    assert_model_agrees(
+        nn.Sequential(first, norm), torch.randn(rng.choice([1, 7, 35]), channels, *sizes), tolerance=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "equation",
+    ["btd,d->bt", "bt,btd->bd", "bihd,bjhd->bhij", "oc,bchw->bohw", "bij,jkl->bkil", "bi,bj->bji", "bi,bi->b"],
+)
+def test_einsum(equation):
+    seeded(0)
+    sizes = {"b": 19, "t": 19, "d": 5, "i": 3, "j": 4, "h": 2, "o": 3, "c": 4, "w": 3, "k": 2, "l": 3}
+    shapes = [[sizes[letter] for letter in letters] for letters in equation.split("->")[0].split(",")]
+    is_weight = ["b" not in letters for letters in equation.split("->")[0].split(",")]
+
+    def forward(net, *inputs):
+        given = iter(inputs)
+        sides = (weight if flag else next(given) * weight for weight, flag in zip(net.weights, is_weight, strict=True))
+        return torch.einsum(equation, *sides)
+
+    weights = nn.ParameterList(torch.randn(shape[not flag :]) for shape, flag in zip(shapes, is_weight, strict=True))
+    inputs = (torch.randn(shape) for shape, flag in zip(shapes, is_weight, strict=True) if not flag)
+    assert_model_agrees(Net(forward, weights=weights), *inputs)
+
+
+@pytest.mark.parametrize("reach", [1, 100, 1e6])
+def test_sines_and_cosines(reach):
+    seeded(0)
+    model = Net(
+        lambda net, x: net.layer(torch.cat([x.sin(), x.cos(), net.layer.bias.sin().cos() + 0 * x], 1)),
+        layer=nn.Linear(120, 40),
+    )
+    assert_model_agrees(model, (2 * torch.rand(64, 40) - 1) * reach, tolerance=2e-6)
+
+
 ISLANDS = {
     "erfc": lambda net, h, x: h.erfc(),
-    "group_norm": lambda net, h, x: net.groups(h),
+    "einsum": lambda net, h, x: torch.einsum("bij,cij->bij", h, x) / 9,
     "instance_norm": lambda net, h, x: net.instances(h),
     "conv_transpose1d": lambda net, h, x: net.widen(h)[:, :, :3],
     "sort": lambda net, h, x: h.sort(1).values + h.gather(1, x.argsort(1)),
@@ -230,7 +276,6 @@ def test_a_call_with_no_kernel_runs_alone_in_pytorch(name):
         return Net(
             lambda net, x: net.layer(F.dropout(ISLANDS[name](net, net.layer(x), x), 0.1, net.training)),
             layer=nn.Linear(3, 3),
-            groups=nn.GroupNorm(2, 4),
             instances=nn.InstanceNorm1d(4, affine=True, track_running_stats=True),
             widen=nn.ConvTranspose1d(4, 4, 2),
             recurrent=nn.RNN(3, 3, batch_first=True),

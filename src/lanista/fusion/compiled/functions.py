@@ -17,6 +17,8 @@ from lanista.fusion.compiled.vectors import (
 LOG_2 = math.log(2)
 _LOG_2_HEAD = 0.693359375  # short enough that its product with an exponent is exact
 _LOG_2_TAIL = LOG_2 - _LOG_2_HEAD
+_QUARTER_HEAD, _QUARTER_MIDDLE = 201 / 2**7, 2029 / 2**22  # likewise, of a quarter turn
+_QUARTER_TAIL = math.pi / 2 - _QUARTER_HEAD - _QUARTER_MIDDLE
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _ROOT_HALF_BITS = 0x3F3504F3
 
@@ -78,6 +80,21 @@ def tanh(x: Vector) -> Vector:
 @inline
 def softplus(x: Vector) -> Vector:
     return at_least(x, 0.0) + log1p(exp(0.0 - magnitude(x)))
+
+
+@inline
+def sin_and_cos(x: Vector) -> tuple[Vector, Vector]:
+    """Within 1e-6 up to a million. Past four million, where float32 has no phase left, they are merely bounded."""
+    shifted = x * (2 / math.pi) + _ROUNDER
+    quarters, bits = shifted - _ROUNDER, bits_of(shifted)
+    r = at_most(
+        at_least(x - quarters * _QUARTER_HEAD - quarters * _QUARTER_MIDDLE - quarters * _QUARTER_TAIL, -1.0), 1.0
+    )
+    z = r * r
+    sine = r + r * z * (-1 / 6 + z * (1 / 120 + z * (-1 / 5040 + z * (1 / 362880))))
+    cosine = 1.0 + z * (-1 / 2 + z * (1 / 24 + z * (-1 / 720 + z * (1 / 40320 + z * (-1 / 3628800)))))
+    is_odd, sign = (bits & 1) == 1, where((bits & 2) == 2, -1.0, 1.0)
+    return sign * where(is_odd, cosine, sine), sign * where(is_odd, 0.0 - sine, cosine)
 
 
 @inline

@@ -106,6 +106,17 @@ def log1p(x: Vector, _: Vector, __: Vector) -> Pair:
 
 
 @Unary
+def sin(x: Vector, _: Vector, __: Vector) -> Pair:
+    return functions.sin_and_cos(x)
+
+
+@Unary
+def cos(x: Vector, _: Vector, __: Vector) -> Pair:
+    sine, cosine = functions.sin_and_cos(x)
+    return cosine, 0.0 - sine
+
+
+@Unary
 def root(x: Vector, _: Vector, __: Vector) -> Pair:
     y = sqrt(x)
     return y, 0.5 / y
@@ -142,6 +153,7 @@ def _without_settings(name: str, formula: Unary, a: float = 0.0, b: float = 0.0)
 
 _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "abs": (absolute,),
+    "cos": (cos,),
     "exp": (exp,),
     "hardswish": (hardswish,),
     "log": (log,),
@@ -151,6 +163,7 @@ _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "relu6": (hardtanh, 0.0, 6.0),
     "sigmoid": (sigmoid,),
     "silu": (swish, 1.0),
+    "sin": (sin,),
     "softsign": (softsign,),
     "sqrt": (root,),
     "square": (square,),
