@@ -187,6 +187,10 @@ class PythonState(Reachable):
     def all_functions(self) -> list[types.FunctionType]:
         return [value for value in self._visited.values() if isinstance(value, types.FunctionType)]
 
+    @property
+    def reached(self) -> list[Any]:
+        return list(self._visited.values())
+
     def reaches(self, ids: set[int]) -> bool:
         return not (ids.isdisjoint(self._visited) and ids.isdisjoint(self.tensors))
 

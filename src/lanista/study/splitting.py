@@ -1,5 +1,6 @@
 """`profile`, `plan` and `measure`: what a model's training step costs, and how to split it among devices."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from lanista.errors import UsageError, whole_number
 from lanista.exporting.inputs import described
 from lanista.fusion.backends import Backends
 from lanista.graph.examples import Call
+from lanista.graph.undoing import undoing
 from lanista.inspection.training_memory import default_loss
 from lanista.parallel.planned.modes import Planned
 from lanista.parallel.planned.planning import Subject, step_of
@@ -38,7 +40,8 @@ def profile(
     In place of a Task, give an example: an input, a tuple of them, or a dict of keywords. It then trains with AdamW.
     """
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-    return subject_of(model, task, choices, meta, flops, batch_size).profile(batch_size, is_lean=False)
+    with _undoing(subject := subject_of(model, task, choices, meta, flops, batch_size)):
+        return subject.profile(batch_size, is_lean=False)
 
 
 def plan(
@@ -56,7 +59,8 @@ def plan(
     By default the plan keeps the maths of the plain loop: it flushes, and does not split a batch under batch norm.
     """
     cluster = cluster_of(cluster)
-    return subject_of(model, task, choices, meta, flops).plan(cluster, **options)
+    with _undoing(subject := subject_of(model, task, choices, meta, flops)):
+        return subject.plan(cluster, **options)
 
 
 def measure(
@@ -65,8 +69,9 @@ def measure(
     """Run a few steps of `plan`, and compare them with its predictions. The model is not changed."""
     if not isinstance(plan, Plan) or not isinstance(task, Task):
         raise UsageError(f"Expected a Task and a Plan, not {type(task).__name__} and {type(plan).__name__}.")
-    work = functools.partial(measure_plan, plan, subject_of(model, task, choices).step)
-    return Planned.of(plan).run(work, Backends(True, False, device_for(model, device)))
+    with _undoing(subject := subject_of(model, task, choices)):
+        work = functools.partial(measure_plan, plan, subject.step)
+        return Planned.of(plan).run(work, Backends(True, False, device_for(model, device)))
 
 
 def cluster_of(cluster: Any) -> Cluster:
@@ -93,6 +98,10 @@ def subject_of(
         task = Task(train=(torch.zeros(1), torch.zeros(1)), step=_step_on_example)
         step = Step(model, task, choose, tuple(call), next((len(one) for one in call.tensors if one.ndim), 1))
     return Subject(step, device_for(model, None), meta, flops)
+
+
+def _undoing(subject: Subject) -> contextlib.AbstractContextManager[None]:
+    return undoing(subject.step.model, subject.step.task.loss, subject.step.task.step)
 
 
 def _step_on_example(model: nn.Module, batch: Any, choose: Any) -> tuple[Tensor, None]:

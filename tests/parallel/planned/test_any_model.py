@@ -1,5 +1,6 @@
 """A planned run equals the plain loop, wherever the cuts fall."""
 
+import numpy as np
 import torch
 from plans import assert_as_plain, in_float64, plan_for, task_on
 from ranks import launch
@@ -80,6 +81,39 @@ def mixup(model, batch, choose):
     (x, y), order = batch, torch.randperm(len(batch[0]))
     outputs = model(0.7 * x + 0.3 * x[order])
     return 0.7 * functional.cross_entropy(outputs, y) + 0.3 * functional.cross_entropy(outputs, y[order]), outputs
+
+
+def numpy_mixup(model, batch, choose):
+    share, outputs = np.random.beta(1, 1), model(batch[0])
+    return share * functional.cross_entropy(outputs, batch[1]) + (1 - share) * outputs.square().mean(), outputs
+
+
+def partly_labelled(model, batch, choose):
+    outputs = model(batch[0])
+    return functional.cross_entropy(outputs[:4], batch[1][:4]), outputs
+
+
+def once(net, y):
+    calls, net.calls = net.calls, 1
+    return net.middle(y) * (1.0 + calls)
+
+
+class Counting(torch.optim.Optimizer):
+    def __init__(self, weights, choose):
+        super().__init__(weights, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                weight -= group["lr"] / group["step"] * weight.grad
+
+
+def by_frequency():
+    model = Recurrent()
+    model.embed.scale_grad_by_freq = True
+    return model, task_on(sequences(5)), False
 
 
 def by_length(model, batch, choose):
@@ -167,6 +201,11 @@ def scenarios():
         "ignored labels": ignoring,
         "lengths": lambda: (Recurrent(), task_on(sequences(16, 9, 24))),
         "packed": lambda: (Recurrent(packs=True), task_on(sequences(5, 5, 7)), False),
+        "NumPy's draws": lambda: (Net(skips), task_on(*rows(), step=numpy_mixup), False),
+        "the first four rows": lambda: (Net(skips), task_on(*rows(), step=partly_labelled), False),
+        "a first pass of its own": lambda: (Net(once), task_on(*rows()), False),
+        "a count among the settings": lambda: (Net(skips), task_on(*rows(), optimizer=Counting)),
+        "gradients by frequency": by_frequency,
     }
 
 

@@ -3,21 +3,25 @@
 import copy
 import json
 import os
+import random
 import sys
+import warnings
 
 import pytest
 import torch
 import toys
-from plans import assert_as_plain, in_float64, plan_for, task_on, train_by
+from plans import CPU, assert_as_plain, in_float64, plan_for, task_on, train_by
 from ranks import launch, start_job
 from torch import nn
 
 import lanista
 import lanista.study.search
+from lanista.fusion.backends import Backends
 from lanista.fusion.shared.learner import SharingLearner
 from lanista.parallel import Auto, Pipeline, auto
 from lanista.planning import Cluster, NoFit, Plan
 from lanista.study import run
+from lanista.study.single import _Job
 from lanista.training import saving
 
 
@@ -77,6 +81,25 @@ def test_one_worker_says_what_to_allow_when_batch_norm_does_not_fit():
     assert model[1].num_batches_tracked == plan.batches == 16
 
 
+def warming_up():
+    """Its step counts in a closure, and draws from a generator of its own."""
+    steps, chance = 0, random.Random(0)
+
+    def step(model, batch, choose):
+        nonlocal steps
+        steps, outputs = steps + 1, model(batch[0] * chance.random())
+        return nn.functional.cross_entropy(outputs, batch[1]) + outputs.square().mean() * steps / 9, outputs
+
+    return mlp(8, 2), blobs(step=step)
+
+
+def keep_python_state_through_planning(group):
+    (model, task), backends = warming_up(), Backends(True, False, CPU)
+    with warnings.catch_warnings(action="ignore"):
+        learner = _Job(model, task, 0, {}, backends, None).as_rank(Pipeline(2), group, backends)
+    torch.testing.assert_close(learner.history, lanista.train(*warming_up(), fuse=False).history, rtol=1e-4, atol=0)
+
+
 def resume_under_other_plans(group):
     class Stop(Exception):
         pass
@@ -107,7 +130,7 @@ def resume_under_other_plans(group):
 
 
 def test_a_checkpoint_resumes_under_another_plan_and_in_the_plain_module():
-    launch(resume_under_other_plans, 2, timeout=60)
+    launch(lambda group: (keep_python_state_through_planning(group), resume_under_other_plans(group)), 2, timeout=60)
 
 
 def test_a_search_plans_the_candidate_that_runs_out_of_memory():
@@ -175,6 +198,12 @@ def carrying(net, y):
     return y - last
 
 
+def centring(net, y):
+    if not hasattr(net, "centre"):
+        net.centre = y.detach().mean(0)
+    return y - net.centre
+
+
 @pytest.mark.parametrize(
     ("rule", "cause"),
     [
@@ -182,6 +211,7 @@ def carrying(net, y):
         (lambda net, y: y if y.std(0).mean() > 0.1 else -y, "control flow or sizes depend on its weights"),
         (lambda net, y: y * len(y[y > 0]), "control flow or sizes depend on its weights"),
         (carrying, "carries a tensor"),
+        (centring, "first pass makes a tensor"),
         (lambda net, y: net.seen.append(y.detach()) or y, "stores a new tensor"),
         (lambda net, y: y + net.last.weight.data.clamp_(-0.1, 0.1).sum(), "changes a parameter"),
     ],

@@ -207,9 +207,10 @@ class PlanLearner(RankLearner):
         is_first = self._running is None
         if is_first:
             self._start(script)
-        outline = [(one.stage, len(one.nodes)) for segments in script.segments.values() for one in segments]
+        outline: list[Any] = [(one.stage, len(one.nodes)) for segments in script.segments.values() for one in segments]
+        outline.append(self._scripts.is_stateful and script.finale.recording.numbers)
         if any(theirs != outline for theirs in self._mail.exchange(outline)):
-            raise UsageError("The ranks make different calls for one batch. Each must run the same model and task.")
+            raise UsageError("The ranks make different calls for one batch. Each needs the same model, task and state.")
         if self._weights.lacks(uses, changing):
             self.executor.drain()
             self._weights.place(uses, changing, self._is_restored)

@@ -8,6 +8,7 @@ from torch import nn
 
 from lanista.errors import UsageError, suggest, whole_number
 from lanista.fusion.backends import Backends
+from lanista.graph.undoing import undoing
 from lanista.parallel.mode import Parallel, RankLearner, Result, on_workers
 from lanista.planning import Cluster, Plan
 from lanista.planning.units import size
@@ -87,6 +88,7 @@ class Pipeline(Parallel):
         if group.rank == 0:
             subject = Subject(step_of(model, task, choose), backends.device)
             options = {name: getattr(self, name) for name in ("microbatches", "schedule", "replicate")}
-            plan = subject.plan(cluster, time_limit=1.0 + group.size / 4, by_rule=backends.deterministic, **options)
+            with undoing(model, task.loss, task.step):
+                plan = subject.plan(cluster, time_limit=1.0 + group.size / 4, by_rule=backends.deterministic, **options)
         mode = Planned(plan=group.broadcast_object(plan), timeout=self.timeout)
         return mode.learner(group, model, task, choose, seed, backends)

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from lanista.errors import LanistaError, Unsupported
+from lanista.graph.capture import python_generators
 from lanista.graph.composites import SPELT_OUT
 from lanista.graph.copying import copy_model
 from lanista.graph.examples import plain
-from lanista.graph.graph import Node, Value, needed_for
+from lanista.graph.graph import Graph, Node, Value, leaves, needed_for
 from lanista.graph.reachable import PythonState
 from lanista.graph.shapes import is_sized_by_data
+from lanista.graph.undoing import undoing
 from lanista.inspection.model_graph import ModelGraph
 from lanista.inspection.recording import Settings, TrainingRecorder
 from lanista.parallel.places import layout_of
@@ -75,8 +77,25 @@ class Recording:
             for node in self.nodes
             if node.name != "contiguous"
         )
-        self.is_volatile = any(node.name != "guard" or type(node.args[1]) is not bool for node in self.steering)
-        """Whether it stands for one batch only."""
+        self.volatility = "it draws from Python's or NumPy's generator" if recorder.draws_in_python else None
+        """Why it stands for one step only, if so."""
+        if any(node.name != "guard" or type(node.args[1]) is not bool for node in self.steering):
+            self.volatility = "the sizes of its tensors depend on the data"
+
+    @property
+    def numbers(self) -> str:
+        """Those that Python gave its calls. A norm's momentum may follow a count that only one rank keeps up."""
+        return repr([leaves((node.args, node.kwargs), float) for node in self.nodes if node.name != "batch_norm"])
+
+    @property
+    def varying_calls(self) -> int:
+        """How many depend on the batch, the weights or chance."""
+        varying, count = {*self.graph.inputs, *self.weighted}, 0
+        for node in self.graph.nodes:
+            if node in self.draws or not varying.isdisjoint(node.operands):
+                varying.update(node.outputs)
+                count += 1
+        return count
 
     def name_of(self, node: Node) -> str:
         """As profiles and plans have it."""
@@ -132,12 +151,12 @@ class Studio:
         A model whose pass changes Python state needs `advance` too.
         """
         model = self._predictor.model
-        with self.standing_in():
+        with self.standing_in(), undoing(model, self._predictor.loss_function, self._predictor.task.step):
             spare = copy_model(model, {id(tensor): tensor for tensor in (*model.parameters(), *kept_by(model))})
-            before = self._state(spare)
+            start = self._state(spare)
             recording = self._pass(spare, batch, key, answers)
             # A first pass may fill a cache, so it is the second that tells.
-            if before.difference(self._state(spare)):
+            if start.difference(self._state(spare)):
                 before = self._state(spare, Settings)
                 again, after = self._pass(spare, batch, key, answers), self._state(spare, Settings)
                 stored = (value for node in again.nodes for value in node.operands if not value.constant)
@@ -147,6 +166,11 @@ class Studio:
                     raise Unsupported(f"each pass stores a new tensor ({before.difference(after)})")
                 if before.difference(after):
                     raise Stateful("each pass changes Python state")
+                if after.tensors.keys() <= start.tensors.keys():
+                    if (recording.signature, recording.numbers) != (again.signature, again.numbers):
+                        raise Stateful("its first pass differs from the rest")
+                elif recording.varying_calls > again.varying_calls:
+                    raise Unsupported("its first pass makes a tensor for the rest to use. Run that pass beforehand")
         return recording
 
     def advance(self, batch: Any, key: int) -> Recording:
@@ -229,6 +253,7 @@ class _LeanRecorder(TrainingRecorder):
         self._device, self._answers = device, list(answers)
         self.draws: set[Node] = set()
         """The calls that use up random numbers, other than as dropout."""
+        self.draws_in_python = False
         self.on_host: set[Value] = set()
         self._drawn = self._drawn_so_far()
         super().__init__(inputs, existing)
@@ -240,6 +265,12 @@ class _LeanRecorder(TrainingRecorder):
             guard, result = self.graph.nodes[-1], self._answers.pop(0)
             guard.args = guard.args[0], result
         return result
+
+    def finish(self, outputs: Sequence[Any]) -> Graph:
+        """Each step seeds Python's generators too, so a recording for that step alone has the right numbers."""
+        before, self._generators = self._generators, python_generators()
+        self.draws_in_python = before != self._generators
+        return super().finish(outputs)
 
     def _define(self, tensor: Tensor, constant: bool = False) -> Value:
         value, key, values = super()._define(tensor, constant), id(tensor), self._values

@@ -11,6 +11,7 @@ earlier layer can hide its effect. A call is then one of these:
 """
 
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
 from lanista.graph.composites import SPELT_OUT
-from lanista.graph.graph import Node, Value, needed_for
+from lanista.graph.graph import Node, Value, leaves, needed_for
 from lanista.parallel.planned.calls import Axis, Scene, call
 from lanista.parallel.planned.recording import Name, Recording, Studio, inputs_of
 from lanista.parallel.shards import length_of, rows_of
@@ -31,6 +32,7 @@ _LINEAR = frozenset(
     "contiguous detach".split()
 )
 _SETTINGS = (Tensor, type(None), bool, int, float)
+_MANY = 2**20
 
 
 @dataclass
@@ -54,8 +56,8 @@ def roles_of(studio: Studio, batch: Any, like: Recording) -> Roles:
     length = length_of(batch)
     if not all(isinstance(leaf, _SETTINGS) for leaf in pytree.tree_leaves(batch)):
         raise Unsupported("the batch holds more than tensors and numbers")
-    if like.is_volatile:
-        raise Unsupported("the sizes of its tensors depend on the data")
+    if like.volatility:
+        raise Unsupported(like.volatility)
     batches = [rows_of(batch, torch.tensor(rows) % length, length) for rows in ([0, 1, 2], [1, 2])]
     try:
         three, two = (studio.record(part, 0, [guard.args[1] for guard in like.guards]) for part in batches)
@@ -98,6 +100,8 @@ class _Comparison:
             if first.constant and second.constant and not first.tensor.equal(second.tensor):  # type: ignore[union-attr, arg-type]
                 self._by_row.add(first)
         has_rows, has_sums = (not group.isdisjoint(node.operands) for group in (self._by_row, self._sums))
+        if has_rows and self._depends_on_batch(node, twin):
+            raise Unsupported(f"rows affect each other in {name}")
         if three.writes(node):
             if not node.is_normalising_by_batch and not self._counts_batches(node):
                 raise Unsupported(f"{name} changes a buffer")
@@ -115,6 +119,19 @@ class _Comparison:
                 self._renew(node.outputs[0], twin.outputs[0], None, None)
                 return self.roles.totals.add(name)
         self._give_up_on(node, twin)
+
+    def _depends_on_batch(self, node: Node, twin: Node) -> bool:
+        """In a way that a forward pass on three rows does not show, as in x[:8]."""
+        if node.name in ("embedding", "embedding_bag"):
+            return bool(node.kwargs.get("scale_grad_by_freq"))
+        if node.name not in ("getitem", "setitem") or not _is_plain_index(node.args[1]):
+            return False
+        axis, shape = self.roles.axes.get(self._three.names.get(node.args[0], ("", -1))), node.args[0].shape
+        if axis is None or repr(node.args[1]) != repr(twin.args[1]):
+            return False
+        many = [size * _MANY if dim == axis.dim else size for dim, size in enumerate(shape)]
+        taken = [torch.empty(()).expand(one)[node.args[1]].numel() for one in (twin.args[0].shape, shape, many)]
+        return 3 * taken[0] == 2 * taken[1] and taken[2] != _MANY * taken[1]
 
     def _give_up_on(self, node: Node, twin: Node) -> None:
         three, name = self._three, self._three.name_of(node)
@@ -232,6 +249,11 @@ class _Comparison:
     def _mark(self, value: Value, axis: Axis) -> None:
         self._by_row.add(value)
         self.roles.axes[self._three.names[value]] = axis
+
+
+def _is_plain_index(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(isinstance(part, slice | int | EllipsisType | None) for part in parts) and not leaves(index, Value)
 
 
 def _growing(three: Value, two: Value) -> int | None:

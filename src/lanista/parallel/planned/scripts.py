@@ -168,6 +168,11 @@ class Scripts:
                 del self._known[shape]
                 self._roles.clear()
 
+    @property
+    def is_stateful(self) -> bool:
+        """Whether each pass is recorded as the Python state of this rank has it."""
+        return torch.is_grad_enabled() in self._stateful
+
     def known(self, batch: Any, key: int) -> tuple[Script, list[Part]] | None:
         if (shape := _shape_of(batch)) in self._known:
             self._known.move_to_end(shape)
@@ -185,7 +190,7 @@ class Scripts:
                 self._stateful.add(is_training)
                 self.obstacle = str(reason) if is_training and rows > part_size else self.obstacle
             else:
-                if not script.recordings[script.counts[0]].is_volatile:
+                if not script.recordings[script.counts[0]].volatility:
                     self._remember(_shape_of(batch), script)
                 return script
         return _unsplit(self._studio.advance(batch, key), rows)
@@ -215,7 +220,9 @@ class Scripts:
             return studio.record(rows_of(batch, slice(count), sum(counts)), key, answers)
 
         first = record(counts[0], None)
-        if not first.is_volatile and not all(map(first.needs_weights, first.guards)):
+        if first.volatility:
+            raise Unsupported(first.volatility)
+        if not all(map(first.needs_weights, first.guards)):
             whole = studio.record(batch, key)  # its branches are those of the plain loop
             first = record(counts[0], whole)
         roles = self._roles_of(batch, first)

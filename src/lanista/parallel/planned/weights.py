@@ -6,6 +6,7 @@ flush, two versions and stashing differ only in each owner's delay.
 """
 
 import collections
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ class Weights:
         """Of the buffers that change."""
         self._kernels = Updater(self._optimizer) if uses_kernels and device.type == "cpu" else None
         self._leaves: dict[int, dict[Tensor, Tensor]] = collections.defaultdict(dict)
+        self._counts: set[tuple[int, str]] = set()
+        """The groups and names of the settings that the optimizer itself writes."""
         self.restart()
 
     def restart(self) -> None:
@@ -120,7 +123,7 @@ class Weights:
         ]
 
     def update(self, step: int, settings: list[dict[str, Any]], pulled: dict[int, list[Tensor]]) -> None:
-        gradients, optimizer = self._leaves.pop(step), self._optimizer
+        gradients = self._leaves.pop(step)
         own = [weight for weight, owner in self.owners.items() if owner == self._rank and weight.requires_grad]
         spare = self._retire(self._rank, step, own)
         for weight in own if self.delays[self._rank] else ():
@@ -128,12 +131,7 @@ class Weights:
         for weight, gradient in gradients.items():
             weight.grad = gradient
         self._clip(step, list(gradients))
-        groups, optimizer.param_groups = optimizer.param_groups, settings
-        try:
-            if gradients and not (self._kernels and self._kernels.step()):
-                optimizer.step()
-        finally:
-            optimizer.param_groups = groups
+        self._step(settings, bool(gradients))
         for weight in list(gradients):
             weight.grad = None
             del gradients[weight]
@@ -168,6 +166,28 @@ class Weights:
         for weight, owner in self.owners.items():
             if owner != self._rank:
                 self._optimizer.state.pop(weight, None)
+
+    def _step(self, settings: list[dict[str, Any]], has_gradients: bool) -> None:
+        """Some optimizers keep a count of steps among their settings, and every rank must keep that up."""
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        for number, name in self._counts:
+            settings[number][name] = groups[number][name]
+        optimizer.param_groups, before = settings, [dict(group) for group in settings]
+        versions = {one: one._version for group in settings for one in group.values() if isinstance(one, Tensor)}
+        try:
+            if not has_gradients:
+                with contextlib.suppress(Exception):  # it may never have met such a step
+                    optimizer.step()
+            elif not (self._kernels and self._kernels.step()):
+                optimizer.step()
+        finally:
+            optimizer.param_groups = groups
+        for number, group in enumerate(settings):
+            for name, value in group.items():
+                is_written = isinstance(value, Tensor) and versions.get(value) != value._version
+                if is_written or name not in before[number] or before[number][name] is not value:
+                    self._counts.add((number, name))
+                    groups[number][name] = value
 
     def _take_state(self, weight: Tensor, state: dict[str, Any] | None) -> None:
         if state and self.owners[weight] == self._rank:
