@@ -116,6 +116,12 @@ def by_frequency():
     return model, task_on(sequences(5)), False
 
 
+def spectral():
+    net = Net(skips)
+    nn.utils.parametrizations.spectral_norm(net.middle)
+    return net, task_on(*rows()), False
+
+
 def by_length(model, batch, choose):
     outputs = model(batch[0])
     return functional.cross_entropy(outputs, batch[1], reduction="sum") / len(outputs), outputs
@@ -206,6 +212,7 @@ def scenarios():
         "a first pass of its own": lambda: (Net(once), task_on(*rows()), False),
         "a count among the settings": lambda: (Net(skips), task_on(*rows(), optimizer=Counting)),
         "gradients by frequency": by_frequency,
+        "spectral norm": spectral,
     }
 
 

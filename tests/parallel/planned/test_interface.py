@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 import toys
-from plans import CPU, assert_as_plain, in_float64, plan_for, task_on, train_by
+from plans import CPU, assert_as_plain, cluster_of, in_float64, outline, plan_for, task_on, train_by
 from ranks import launch, start_job
 from torch import nn
 
@@ -19,7 +19,8 @@ import lanista.study.search
 from lanista.fusion.backends import Backends
 from lanista.fusion.shared.learner import SharingLearner
 from lanista.parallel import Auto, Pipeline, auto
-from lanista.planning import Cluster, NoFit, Plan
+from lanista.planning import Cluster, NoFit, Plan, Stage, flushed
+from lanista.planning.layout import Problem
 from lanista.study import run
 from lanista.study.single import _Job
 from lanista.training import saving
@@ -225,6 +226,18 @@ def test_what_no_graph_can_stand_for_is_refused_and_the_model_is_left_alone(rule
         lanista.train(model, task, parallel=plan)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.seen
+
+
+def test_a_cut_may_follow_a_view_of_a_weight_that_was_taken_without_gradients():
+    def rule(net, y):
+        with torch.no_grad():
+            turned = net.first.weight.t()
+        return y @ turned.detach()
+
+    model, task = Ruled(rule), blobs()
+    problem = Problem(profile := outline(model, task), cluster_of(1), "flush", 2)
+    plan = flushed.in_order(problem, [Stage((node.name,), (0,)) for node in profile.nodes], "gpipe")
+    assert_trains_as_plain(model, task, plan)
 
 
 class SignSGD(torch.optim.Optimizer):

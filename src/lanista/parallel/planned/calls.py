@@ -56,8 +56,8 @@ class Scene:
 def call(recording: Recording, node: Node, read: Read, scene: Scene, in_place: bool = False) -> list[Tensor]:
     origin = recording.graph.origins[node]
     if origin.takes_gradients < torch.is_grad_enabled() or (node.updates and torch.is_grad_enabled()):
-        with torch.no_grad():
-            return call(recording, node, read, scene, in_place)
+        with torch.no_grad():  # under which a view of a weight still claims to need a gradient
+            return [result.detach() for result in call(recording, node, read, scene, in_place)]
     if node.name == "dropout":
         return [_dropout(recording, node, read(node.operands[0]), scene)]
     if node in scene.states:

@@ -259,6 +259,9 @@ class _LeanRecorder(TrainingRecorder):
         super().__init__(inputs, existing)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if isinstance(out := (kwargs or {}).get("out"), Tensor) and out.numel():  # as spectral norm has
+            with self:
+                return out.copy_(func(*args, **kwargs | {"out": None}))
         count = len(self.graph.nodes)
         result = super().__torch_function__(func, types, args, kwargs)
         if func is Tensor.__bool__ and self._answers and len(self.graph.nodes) > count:
