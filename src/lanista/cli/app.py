@@ -46,10 +46,10 @@ def show(
 ) -> None:
     """Print a study: its leaderboard, its failures, and what ran unfused and why."""
     from lanista.cli.show import print_json, print_study, study_as_dict
-    from lanista.runtime.startup import without_collection
+    from lanista.runtime.startup import importing
     from lanista.study.study import load
 
-    with without_collection():  # it would scan a large study again and again
+    with importing():  # the garbage collector would scan a large study again and again
         study = load(path)
         if as_json:
             print_json(study_as_dict(study))

@@ -19,7 +19,7 @@ _STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
 
 
 def study_as_dict(study: Study) -> dict[str, Any]:
-    ranked = study.ranked
+    front = study.pareto
     return {
         "path": str(study.path),
         "maximize": study.goal.maximize,
@@ -27,8 +27,8 @@ def study_as_dict(study: Study) -> dict[str, Any]:
         "stop_reason": study.stop_reason,
         "notes": study.notes,
         "one_shot": study.one_shot,
-        "best": ranked[0].as_dict() if ranked else None,
-        "pareto": [trial.number for trial in study.goal.pareto(ranked)],
+        "best": front[0].as_dict() if front else None,
+        "pareto": [trial.number for trial in front],
         "trials": [trial.as_dict() for trial in study.trials],
     }
 
@@ -51,7 +51,7 @@ def _json(value: Any, indent: int | None = None) -> str:
 
 
 def print_study(study: Study, top: int) -> None:
-    console, ranked = Console(highlight=False), study.ranked
+    console, ranked = Console(highlight=False), study.goal.ranked(study.trials, top)
 
     def say(line: str) -> None:
         console.print(_text(line), soft_wrap=True)
@@ -60,7 +60,7 @@ def print_study(study: Study, top: int) -> None:
     ending = f"It ended because {study.stop_reason}." if study.stop_reason else "It is running, or was killed."
     say(f"Trials: {study.summary}. {ending}")
     if ranked:
-        console.print(_leaderboard(study, ranked[:top]))
+        console.print(_leaderboard(study, ranked))
     if broken := sum(trial.state == "complete" and trial.violation > 0 for trial in study.trials):
         say(f"Complete, but not ranked because they broke a constraint: {broken}.")
     if duplicates := sum(trial.duplicate_of is not None for trial in study.trials):

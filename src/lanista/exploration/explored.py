@@ -12,12 +12,15 @@ from lanista.errors import UsageError
 from lanista.space.decisions import Answer, Decision, Trace, check_same
 
 
-@dataclass
+@dataclass(slots=True)
 class _Branch:
     decision: Decision | None = None
     children: dict[str, "_Branch"] = field(default_factory=dict)
     exhausted_children: int = 0
     exhausted: bool = False
+
+
+_LEAF = _Branch(exhausted=True)
 
 
 class Explored:
@@ -50,6 +53,8 @@ class Explored:
             # Stopping short of a known decision was an accident, and rules nothing out.
             return not path[-1].exhausted
         path.pop().exhausted = True
+        if path:  # a tree may have a million leaves, and they are all alike
+            path[-1].children[repr(trace[-1][1])] = _LEAF
         for branch in reversed(path):
             branch.exhausted_children += 1
             values = branch.decision.values if branch.decision else None

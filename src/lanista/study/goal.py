@@ -1,5 +1,7 @@
 """The direction of a search, and the one comparator that ranks its trials."""
 
+import functools
+import heapq
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,28 +38,38 @@ class Goal:
 
     def costs(self, metrics: Mapping[str, float]) -> tuple[float, ...]:
         """Lower is better. The first metric decides, and later ones break ties. NaN or nothing is the worst."""
-        costs = [-metrics.get(name, math.nan) for name in self.maximize]
-        costs += [metrics.get(name, math.nan) for name in self.minimize]
-        return tuple(math.inf if math.isnan(cost) else cost for cost in costs)
+        costs = []
+        for name, sign in self._signs:
+            cost = sign * metrics.get(name, math.nan)
+            costs.append(cost if cost == cost else math.inf)
+        return tuple(costs)
+
+    @functools.cached_property
+    def _signs(self) -> list[tuple[str, int]]:
+        return [(name, -1 if name in self.maximize else 1) for name in self.names]
 
     def standing(self, trial: Trial) -> tuple[Any, ...]:
         return trial.violation, self.costs(trial.metrics), trial.number
 
-    def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
-        """The trials that are complete and meet the constraints, best first."""
-        return sorted((one for one in trials if one.state == "complete" and not one.violation), key=self.standing)
+    def ranked(self, trials: Iterable[Trial], top: int | None = None) -> list[Trial]:
+        """The trials that are complete and meet the constraints, best first: all, or the `top` few."""
+        eligible = (one for one in trials if one.state == "complete" and not one.violation)
+        return sorted(eligible, key=self.standing) if top is None else heapq.nsmallest(top, eligible, self.standing)
 
     def pareto(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials that no other beats on one metric without losing on another, best first."""
         front: list[Trial] = []
         corners: dict[tuple[float, ...], None] = {}  # each once, however many trials tie there
+        if len(self.names) == 1:  # no need to sort those that cannot tie with the best
+            trials = list(trials)
+            best = [one.metrics.get(self.names[0]) for one in self.ranked(trials, 1)]
+            if best and best[0] is not None and math.isfinite(best[0]):
+                trials = [one for one in trials if one.metrics.get(self.names[0]) == best[0]]
         for trial in self.ranked(trials):
             costs = self.costs(trial.metrics)
             if costs in corners or not any(all(map(operator.le, other, costs)) for other in reversed(corners)):
                 corners[costs] = None
                 front.append(trial)
-            elif len(costs) == 1:
-                break
         return front
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lanista.errors import LanistaError, UsageError
-from lanista.runtime.startup import without_collection
+from lanista.runtime.startup import importing
 from lanista.space.decisions import Categorical, Continuous, Decision, Integer
 from lanista.study.checks import check_decision, check_facts, check_trials
 from lanista.study.folder import storing
@@ -32,6 +32,7 @@ _SCHEMA = f"""
     COMMIT;
 """
 _IS_OUR_VIEW = "(type = 'view' AND lower(name) IN ('facts', 'decisions', 'trials'))"
+_DEFAULTS = Trial(-1, {}).as_dict()
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Categorical, Integer, Continuous)}
 
 
@@ -68,7 +69,7 @@ def read(folder: Path) -> Contents | None:
         if not (folder / DATABASE).is_file():
             return None
         connection = sqlite3.connect(folder / DATABASE, timeout=30, isolation_level=None)
-        with contextlib.closing(connection) as database, without_collection():
+        with contextlib.closing(connection) as database, importing():
             database.execute("BEGIN")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
@@ -115,10 +116,11 @@ class Store:
     def __init__(self, folder: Path, afresh: bool) -> None:
         self.folder = folder
         self._saved_decisions: set[str] = set()
-        with storing(folder):
-            self._open(afresh)
+        with storing(folder), contextlib.ExitStack() as on_error:
+            self._open(afresh, on_error)
+            on_error.pop_all()
 
-    def _open(self, afresh: bool) -> None:
+    def _open(self, afresh: bool, on_error: contextlib.ExitStack) -> None:
         folder = self.folder
         if afresh:
             # A folder of that name is ours only beside a supernet.
@@ -128,6 +130,7 @@ class Store:
             if inner:
                 supernet_file(folder).unlink()
         self._database = sqlite3.connect(folder / DATABASE, timeout=30, check_same_thread=False)
+        on_error.callback(self._database.close)
         if afresh:
             self._database.executescript("PRAGMA synchronous = OFF;" + _SCHEMA)
         self._database.execute("PRAGMA journal_mode = WAL")
@@ -152,7 +155,9 @@ class Store:
                 text = json.dumps(_encode(dataclasses.astuple(decision)))
                 database.execute("REPLACE INTO decisions VALUES (?, ?, ?)", (name, type(decision).__name__, text))
             for trial in trials:
-                text = json.dumps(trial.as_dict() | {"choices": _encode(trial.choices)})
+                # Fields that have their defaults are left out, which halves the time to read a large study.
+                row = {name: value for name, value in trial.as_dict().items() if value != _DEFAULTS[name]}
+                text = json.dumps(row | {"choices": _encode(trial.choices)})
                 database.execute("REPLACE INTO trials VALUES (?, ?)", (trial.number, text))
         self._saved_decisions.update(new)
 

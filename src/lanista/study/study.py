@@ -26,7 +26,7 @@ class Study:
         self.notes: list[str] = []
         self.one_shot: dict[str, Any] = {}
         """What a search with shared weights adds: "history", "chances" and "trust"."""
-        self._space = space
+        self._space, self._restorer = space, self._restore  # one bound method for all trials
 
     @property
     def retrained(self) -> "Study":
@@ -45,7 +45,7 @@ class Study:
 
     @property
     def best(self) -> Trial:
-        ranked = self.ranked
+        ranked = self.goal.ranked(self.trials, 1)
         if not ranked and (broken := [trial for trial in self.trials if trial.state == "complete"]):
             nearest = min(broken, key=self.goal.standing)
             raise LanistaError(
@@ -99,7 +99,7 @@ class Study:
         self.stop_reason = self.stop_reason or "a callback stopped it"
 
     def add(self, trial: Trial) -> None:
-        trial._restore = self._restore
+        trial._restore = self._restorer
         self.trials.append(trial)
 
     def _build(self, trial: Trial) -> Any:

@@ -1,5 +1,6 @@
 """`Trial`: one candidate and what became of it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -54,7 +55,8 @@ class Trial:
         return self._restore(self)
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _PUBLIC}
+        return dict(zip(_PUBLIC, _values_of(self), strict=False))
 
 
 _PUBLIC = [one.name for one in fields(Trial) if not one.name.startswith("_")]
+_values_of = operator.attrgetter(*_PUBLIC)
