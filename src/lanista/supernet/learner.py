@@ -191,12 +191,17 @@ class SupernetLearner(RankLearner, ABC):
             return
         common = [one for one in self._parameters if one.requires_grad and self.partition.is_common(one)]
         if common:
-            self._buckets = self._buckets or Buckets(common, self.group, _BUCKET_BYTES, None)
+            self._buckets = self._buckets or Buckets(common, self._bucket_group, _BUCKET_BYTES, None)
             self._buckets.arm()
             self._buckets.finish(self.group.all_reduce)
         # An option takes the whole gradient of its batch, so beside those the common weights take the sum.
         if common and not self.partition.is_divided:
             torch._foreach_div_([one.grad for one in common if one.grad is not None] or [torch.zeros(())], count)
+
+    @functools.cached_property
+    def _bucket_group(self) -> Group:
+        """Between machines, buckets are summed on another thread while this one agrees on which were used."""
+        return self.group.twin()
 
     def _drop_buckets(self) -> None:
         if self._buckets is not None:
