@@ -5,7 +5,6 @@ import math
 import os
 import time
 from pathlib import Path
-from unittest import mock
 
 import loopback_ray
 import pytest
@@ -14,7 +13,6 @@ import toys
 from torch import nn
 
 import lanista
-from lanista.fusion.backends import Backends
 from lanista.parallel import DataParallel
 from lanista.runtime import ray_cluster
 from lanista.strategies import Evolution, Halving, InheritedWeights
@@ -31,11 +29,6 @@ def cluster():
         yield nodes, {node.all_processes["raylet"][0].process.pid: node for node in (nodes.add(2), nodes.add(1))}
 
 
-def train_on_ray(model, task, parallel):
-    with mock.patch("lanista.study.single.Backends", lambda *settings: Backends(*settings, "ray")):
-        lanista.train(model, task, parallel=parallel)
-
-
 def test_ranks_in_a_placement_group_train_as_one_process_does(cluster):
     import ray
 
@@ -48,11 +41,11 @@ def test_ranks_in_a_placement_group_train_as_one_process_does(cluster):
     task = toys.task(train=toys.blobs(dtype=torch.float64), valid=toys.blobs(30, 1, torch.float64), loss=in_rank)
     alone, spread = toys.mlp().double(), toys.mlp().double()
     lanista.train(alone, task, fuse=False)
-    train_on_ray(spread, task, DataParallel(4))  # on three nodes, two of them side by side
+    lanista.train(spread, task, parallel=DataParallel(4), backend="ray")  # on three nodes, two of them side by side
     toys.assert_same_weights(spread, alone, 1e-10)
     assert len(list(log.iterdir())) == 4
     with pytest.raises(lanista.WorkerError, match="no room within 1 s for 8 more ranks"):
-        train_on_ray(toys.mlp(), toys.task(), DataParallel(9, timeout=1))
+        lanista.train(toys.mlp(), toys.task(), parallel=DataParallel(9, timeout=1), backend="ray")
     assert [group["state"] for group in ray.util.placement_group_table().values()] == ["REMOVED"] * 2
 
 

@@ -121,7 +121,7 @@ class Cluster:
         content = self.as_dict()
         tables = [("[[devices]]", table) for table in content.pop("devices")]
         tables += [(f"[{name}]", table) for name, table in content.items()]
-        blocks = ([head, *(f"{key} = {json.dumps(value)}" for key, value in table.items())] for head, table in tables)
+        blocks = ([head, *(f"{key} = {_toml(value)}" for key, value in table.items())] for head, table in tables)
         write(path, "\n\n".join(map("\n".join, blocks)))
 
     @staticmethod
@@ -129,7 +129,8 @@ class Cluster:
         """From a TOML file."""
         source = Source(path)
         try:
-            content = tomllib.loads(source.text)
+            with source.parsing():
+                content = tomllib.loads(source.text)
         except tomllib.TOMLDecodeError as error:
             cause, _, place = str(error).rpartition(" (at ")
             found = re.match(r"line (\d+)", place)
@@ -138,6 +139,11 @@ class Cluster:
             hint = ' A value with a unit needs quotes, as in "16GB".' if is_bare else ""
             raise source.fault(line, f"it is not valid TOML ({cause}).{hint}") from None
         return read_cluster(source, content)
+
+
+def _toml(value: Any) -> str:
+    """JSON's escapes for characters beyond 16 bits are not TOML's, and JSON leaves DEL as it is."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def read_cluster(source: Source, content: Mapping[str, Any]) -> Cluster:
@@ -152,6 +158,9 @@ def read_cluster(source: Source, content: Mapping[str, Any]) -> Cluster:
         values = _values(source, "devices", index, table)
         count, per_machine = values.pop("count", 1), values.pop("per_machine", None)
         machine = values.pop("machine", str(index) if per_machine else "")
+        if len(devices) + count > MOST_DEVICES:
+            with source.at(_line(source, "devices", index)):
+                _count("The number of devices", len(devices) + count)
         for number in range(count):
             devices.append(Device(**values, machine=f"{machine}/{number // per_machine}" if per_machine else machine))
     links = {name: Link(**_values(source, name, 0, content[name])) for name in ("link", "network") if name in content}

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import io
 import json
 import json.scanner
 import os
@@ -10,10 +11,12 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lanista.errors import UsageError, suggest
+from lanista.errors import UsageError, printable, suggest
 
 PathLike = str | os.PathLike[str]
 VERSION = 1
+MOST_BYTES = 2**27
+_LONGEST_CAUSE = 500
 
 
 class Record(dict[str, Any]):
@@ -28,14 +31,34 @@ class Source:
     def __init__(self, path: PathLike) -> None:
         self.file = Path(path).expanduser()
         try:
-            self.text = self.file.read_text(encoding="utf-8-sig")
+            with self.file.open("rb") as opened:
+                content = opened.read(MOST_BYTES + 1)
+            if len(content) > MOST_BYTES:
+                raise UsageError(f"{self.file} is larger than {MOST_BYTES >> 20} MiB, which is the most that is read.")
+            self.text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
         except OSError as error:
             raise UsageError(f"{self.file} cannot be read: {error.strerror}.") from None
         except UnicodeDecodeError as error:
             raise self.fault(error.object.count(b"\n", 0, error.start) + 1, "it is not UTF-8 text.") from None
 
     def fault(self, line: int, cause: object) -> UsageError:
-        return UsageError(f"{self.file}, line {line}: {cause}")
+        text, half = printable(str(cause)), _LONGEST_CAUSE // 2  # it may quote any value in the file
+        short = text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}"
+        return UsageError(f"{self.file}, line {line}: {short}")
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Python's parsers have two limits that they do not report as errors of syntax."""
+        try:
+            yield
+        except RecursionError:
+            raise self.fault(1, "its brackets are nested too deeply.") from None
+        except ValueError as error:
+            if type(error) is not ValueError:
+                raise
+            digits = re.search(r"\d{100}", self.text)
+            line = self.text.count("\n", 0, digits.start() if digits else 0) + 1
+            raise self.fault(line, "a number has too many digits." if digits else error) from None
 
     @contextlib.contextmanager
     def at(self, line: int) -> Iterator[None]:
@@ -60,7 +83,8 @@ class Source:
         decoder.parse_object = parse_object
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
         try:
-            return decoder.decode(self.text)
+            with self.parsing():
+                return decoder.decode(self.text)
         except json.JSONDecodeError as error:
             raise self.fault(error.lineno, f"it is not valid JSON ({error.msg}).") from None
 

@@ -134,6 +134,8 @@ def _read_plan(source: Source, content: Record) -> Plan:
             "notes": names("notes", content.get("notes", ())),
             "batch_size": content.get("batch_size") and whole_number("batch_size", content["batch_size"]),
         }
+        if facts["batches"] > 10**9 or facts["period"] < 1e-9:
+            raise UsageError(f"{facts['batches']} batches in a period of {facts['period']} ms cannot be real.")
     cluster = read_cluster(source, content["cluster"])
     readers = {
         "stages": lambda record: _read_stage(record, len(cluster.devices)),

@@ -12,6 +12,8 @@ from lanista.errors import UsageError, suggest, whole_number
 from lanista.planning.files import PathLike, Source, as_json, check_keys, header, names, write
 from lanista.planning.units import amount
 
+MOST_NODES = 200_000
+
 
 def _figure(name: str, value: Any) -> float:
     if amount(name, value) > 1e18:
@@ -109,6 +111,8 @@ class Profile:
         object.__setattr__(self, "notes", names("notes", self.notes))
         if self.batch_size is not None:
             whole_number("batch_size", self.batch_size)
+        if len(self.nodes) > MOST_NODES:
+            raise UsageError(f"a profile has at most {MOST_NODES:,} nodes, and this one has {len(self.nodes):,}.")
         if not any(node.forward + node.backward for node in self.nodes):
             raise UsageError("a profile needs a node that takes some time.")
         for node in self.nodes:
@@ -195,7 +199,7 @@ _PIPEDREAM_NOTE = (
 def _read_pipedream(source: Source) -> _Parts:
     found, edges, loaders = [], [], set()
     for number, line in enumerate(source.text.split("\n"), 1):
-        parts = re.split(r"\s+--\s+", line.strip())
+        parts = " ".join(line.split()).split(" -- ")
         with source.at(number):
             if len(parts) == 2 and "=" not in parts[1]:
                 edges.append((parts[0], parts[1], number))
@@ -226,7 +230,7 @@ def _read_pipedream(source: Source) -> _Parts:
 
 
 def _pipedream_node(parts: list[str]) -> Node:
-    given = dict(re.findall(r"(\w+)\s*=\s*(.*?)\s*(?:,\s*(?=\w+\s*=)|$)", parts[2]))
+    given = dict(re.findall(r"\b(\w+)\s*=\s*(.*?)\s*(?:,\s*(?=\w+\s*=)|$)", parts[2]))
     check_keys(given, _PIPEDREAM_FIELDS, _PIPEDREAM_FIELDS)
     fields: dict[str, Any] = {}
     for theirs, ours in _PIPEDREAM_FIELDS.items():

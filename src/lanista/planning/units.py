@@ -40,7 +40,7 @@ def milliseconds(name: str, value: Any) -> float:
 def _converted(name: str, value: Any, units: dict[str, float], examples: str) -> Any:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([A-Za-z/]*)\s*", value)
+    match = re.fullmatch(r"((?:\d++\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([A-Za-z/]*)", value.strip())
     # "Gb" is a gigabit to some and a gigabyte to others.
     if not match or match[2].lower() not in units or re.match(r"[KMGT]b(?!it)", match[2]):
         raise UsageError(f"{name} must be written like {examples}, not {value!r}.")
