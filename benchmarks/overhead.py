@@ -1,6 +1,6 @@
 """What a search costs beside training: python -m benchmarks.overhead trials|driver|ray
 
-trials: an empty objective with Random, in one process, and then `lanista show` on its study.
+trials: an empty objective with Random and the default workers, and then `lanista show` on its study.
 driver: the processor time of the search's own process while workers train every trial.
 ray:    the same, on a Ray cluster of two nodes on the loopback interface.
 """

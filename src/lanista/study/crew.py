@@ -6,6 +6,7 @@ has been the bottleneck for a while. On a cluster, under a time limit, or after 
 """
 
 import math
+import statistics
 import threading
 import time
 
@@ -16,7 +17,7 @@ from lanista.study.runner import Runner
 from lanista.study.sites import Parcel, Site
 
 _TICK = 0.1
-_SECONDS_TO_START = 3.0
+_SECONDS_TO_START, _SECONDS_TO_HAND_OVER = 3.0, 0.0005
 # A task's trial that PyTorch steps is sure to keep its thread busy.
 _PATIENCE_IF_UNFUSED = 0.3
 _MOST_FAILED_STARTS = 3
@@ -112,6 +113,12 @@ class Crew:
         # With an objective function, the search's own process steps back once there are workers.
         return self._site.places - self._is_task if self._is_wanted and self.may_grow else 0
 
+    @property
+    def _are_trials_trivial(self) -> bool:
+        """Whether handing one to a worker would cost more than running it."""
+        latest = [trial.seconds for trial in self._ledger.study.trials[-16:] if trial.has_ended]
+        return not self._is_task and bool(latest) and statistics.median(latest) < _SECONDS_TO_HAND_OVER
+
     def _watch(self) -> None:
         try:
             self._tend()
@@ -133,7 +140,7 @@ class Crew:
             patience = min(self._patience, _PATIENCE_IF_UNFUSED) if is_sure else self._patience
             done, elapsed = ledger.finished - finished_before, time.monotonic() - start
             ends_first = elapsed * (self._total - len(ledger.study.trials)) < _SECONDS_TO_START * done
-            if busy > patience and ledger.queued and not (ends_first and self._patience):
+            if busy > patience and ledger.queued and not (self._patience and (ends_first or self._are_trials_trivial)):
                 self._is_wanted = True
             if self.ready or not self.is_isolating or not ledger.queued:
                 staffed_at = time.monotonic()

@@ -23,7 +23,7 @@ from lanista.training.task import Task
 if TYPE_CHECKING:
     from lanista.study.crew import Crew
 
-_SECONDS_FRESH = 0.2
+_SECONDS_FRESH = 1.0
 
 
 class Desk:
