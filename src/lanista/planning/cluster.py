@@ -153,7 +153,7 @@ def read_cluster(source: Source, content: Mapping[str, Any]) -> Cluster:
     tables = content.get("devices")
     if not tables or not isinstance(tables, list):
         raise source.fault(_line(source, "devices"), "a cluster needs one or more [[devices]] tables.")
-    devices = []
+    devices: list[Device] = []
     for index, table in enumerate(tables):
         values = _values(source, "devices", index, table)
         count, per_machine = values.pop("count", 1), values.pop("per_machine", None)
