@@ -15,6 +15,7 @@ from lanista.fusion.shared.learner import SharingLearner
 from lanista.graph.contents import original_of
 from lanista.space.build import build
 from lanista.strategies import Grid
+from lanista.training import saving
 
 
 class Encoder(nn.Module):
@@ -342,3 +343,11 @@ class Picky(Classifier):
 @pytest.mark.parametrize("size", [16, 10])
 def test_an_encoder_that_only_some_batch_sizes_train_is_trained(size):
     search_both_ways(lambda choose: Picky(Encoder().requires_grad_(True), choose("width", [4]), scale=size))
+
+
+def test_saving_a_frozen_weight_leaves_it_shared():
+    encoder = Encoder()
+    saved, training = (build(lambda choose: Classifier(encoder, 4), {}, 0) for _ in range(2))
+    packed = saving.pack(saving.model_state(saved), frozen_apart=True)
+    assert [len(packed.frozen_file(name)) > 80_000 for name in packed.frozen] == [True]
+    assert original_of(training.encoder.layers[2].weight) is not None

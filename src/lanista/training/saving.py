@@ -108,7 +108,9 @@ def _flattened(tree: Any, frozen_apart: bool) -> tuple[dict[str, Tensor], dict[s
                 names[identity] = path
                 # safetensors refuses tensors that share memory, or that are a part of theirs.
                 is_own = identity[0] not in memories and dense.nbytes == dense.untyped_storage().nbytes()
-                is_ready = is_own and dense.is_contiguous() and not original_of(item)
+                # It also asks for an address, which would end the sharing of a copy-on-write tensor.
+                is_shared = torch._C._is_cow_tensor(dense)  # type: ignore[attr-defined]
+                is_ready = is_own and dense.is_contiguous() and not is_shared
                 tensors[path] = dense.to("cpu", memory_format=torch.contiguous_format, copy=not is_ready)
                 memories.add(identity[0])
             return {"tensor" if item.layout == torch.strided else "sparse": names[identity]}
