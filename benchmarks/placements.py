@@ -1,10 +1,10 @@
 """Device placement: every method against reference figures, the paper's table in the simulator, and transfer.
 
 python -m benchmarks.placements default DATA CHECKER [--only throughput] [--cold]
-python -m benchmarks.placements methods DATA CHECKER [--only latency] [--methods rl,graph] [--samples 4000]
-python -m benchmarks.placements altered DATA CHECKER
+python -m benchmarks.placements methods DATA CHECKER [--only latency] [--methods rl,graph] [--samples 2000]
+python -m benchmarks.placements altered DATA CHECKER [--only latency] [--seconds 0.5]
 python -m benchmarks.placements paper [--only nmt] [--samples 8000]
-python -m benchmarks.placements transfer [DATA] [--only nmt] [--seeds 5] [--samples 2000]
+python -m benchmarks.placements transfer [DATA] [--only nmt] [--seeds 5] [--samples 2000] [--lessons 2000]
 
 DATA is a folder of the workloads of Tarnawski et al. (2020) with anchors.tsv. CHECKER is an independent script that
 judges a placement. `default` times the whole command; the others give CPU time, on one thread.
@@ -104,19 +104,23 @@ def methods(options):
 
 def altered(options):
     """Other machines have no reference figures, so each run is compared with the best of other seeds and methods."""
-    rng, ratios = random.Random(0), []
+    ratios = {}
+    print("workload accelerators fill seed0 seed1 seed2 chain scotch")
     for row, file, objective in workloads(options):
-        count, fill = rng.choice([2, 4, 8, 12, 16]), rng.choice([0.5, 0.9, 0.97, 1.1])
+        rng = random.Random(row["workload"])  # so that --only changes no machine
+        count, fill = rng.choice([1, 2, 3, 4, 8, 12, 16]), rng.choice([0.5, 0.9, 0.97, 1.1])
         memory = sum(node["size"] for node in json.loads(file.read_text())["nodes"]) / count / fill
-        runs = [{"seed": seed, "time_limit": 2} for seed in range(3)] + [{"method": "chain"}, {"method": "scotch"}]
+        runs = [{"seed": seed, "time_limit": options.seconds} for seed in range(3)]
+        runs += [{"method": "chain"}, {"method": "scotch"}]
         found = [
             timed(placement.place_workload, file, objective, accelerators=count, memory=memory, **run) for run in runs
         ]
         machine = {"maxFPGAs": count, "maxSizePerFPGA": memory}
         times = [checked(options, file, objective, one.assignment, **machine) if one else math.inf for one, _ in found]
-        ratios.append(max(times[:3]) / min(times))
+        ratios.setdefault(objective, []).append(max(times[:3]) / min(times))
         print(row["workload"], count, fill, *(f"{time:.3f}" for time in times), flush=True)
-    print("the worst of three seeds against the best of all:", summary(ratios))
+    for objective, found in ratios.items():
+        print(objective, "the worst of three seeds against the best of all:", summary(found))
 
 
 def expert(name, profile, count):
@@ -170,7 +174,7 @@ def transfer(options):
     """The goals are a little above where training from scratch ends. All figures are medians over the seeds."""
     for name, place, others in unseen(options):
         began = time.process_time()
-        network = placement.GraphNetwork().train(others)
+        network = placement.GraphNetwork().train(others, options.lessons)
         print(f"{name}: trained on the others in {time.process_time() - began:.0f} s")
         run = functools.partial(place, method="graph", samples=options.samples)
         found = [[run(network=start, seed=seed) for seed in range(options.seeds)] for start in (None, network)]
@@ -190,8 +194,13 @@ if __name__ == "__main__":
     parser.add_argument("checker", nargs="?")
     parser.add_argument("--only", default="", help="the workloads or models whose names contain this")
     parser.add_argument("--methods", default="single,hand,scotch,mincut,list,chain,rl,hierarchical,graph")
-    parser.add_argument("--samples", type=int, default=4000)
+    parser.add_argument("--samples", type=int, help="for a learned method: by default 8000 for paper, or else 2000")
+    parser.add_argument("--lessons", type=int, default=2000, help="samples of each graph that transfer trains on")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each search on an altered machine")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cold", action="store_true", help="with an empty cache of compiled kernels")
     options = parser.parse_args()
+    if options.what in ("default", "methods", "altered") and not options.checker:
+        parser.error(f"{options.what} needs DATA and CHECKER")
+    options.samples = options.samples or (8000 if options.what == "paper" else 2000)
     globals()[options.what](options)

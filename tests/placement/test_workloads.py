@@ -129,6 +129,25 @@ def test_a_shortfall_is_stated(tmp_path, method):
     assert caught.value.needed > caught.value.available
 
 
+def test_more_devices_are_not_advised_for_a_class_too_large_for_one(tmp_path):
+    content = workload(0, 7, accelerators=3, cpus=0)
+    for node in content["nodes"]:
+        node["colorClass"] = "all"
+    with pytest.raises(NoFit) as caught:
+        place_workload(saved(tmp_path, content))
+    assert caught.value.remedies == ["more memory"]
+
+
+def test_names_that_are_not_plain_text_are_drawn(tmp_path):
+    names, content = ["<b>&", "\x00\x1b", "\ud800"], workload(0, 3)
+    content["nodes"] = [node | {"id": name, "name": name} for node, name in zip(content["nodes"], names, strict=True)]
+    found = place_workload(saved(tmp_path, content | {"edges": []}))
+    found.draw(tmp_path / "graph.svg")
+    assert list(found.assignment) == names and "<b>&" in "".join(
+        ElementTree.parse(tmp_path / "graph.svg").getroot().itertext()
+    )
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -138,6 +157,9 @@ def test_a_shortfall_is_stated(tmp_path, method):
         (lambda w: w["nodes"].append(w["nodes"][0]), "two nodes have the id"),
         (lambda w: w["edges"][0].update(destId=99), "there is no node 99"),
         (lambda w: w["edges"].append({"sourceId": 11, "destId": 10, "cost": 1}), "is on a cycle"),
+        (lambda w: w["edges"][0].update(destId="\x1b[2J"), r"there is no node \\x1b\[2J"),
+        (lambda w: w["nodes"][0].update(Size=w["nodes"][0].pop("size")), "line 6: 'Size' .* Did you mean 'size'"),
+        (lambda w: w["nodes"][0].update(cpuLatency=1e40), "can be at most"),
         (lambda w: w.update(maxCPUs=0), "node 13 runs only on a CPU"),
     ],
 )

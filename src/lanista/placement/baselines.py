@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lanista.errors import UsageError
+from lanista.errors import from_extra
 from lanista.placement import chain
 from lanista.placement.graph import Graph
 from lanista.placement.problem import UNFIT, Problem
@@ -32,10 +32,7 @@ def mincut(search: Search) -> None:
 
 def _partition(search: Search, devices: np.ndarray) -> None:
     """It is tried with several tolerances of imbalance, and with memory in place of work, as it balances only one."""
-    try:
-        import scotchpy
-    except ImportError:
-        raise UsageError("The methods scotch and mincut need Scotch: pip install 'lanista[scotch]'.") from None
+    scotchpy = from_extra("scotchpy", "scotch", "Placing by scotch or mincut")
 
     def whole(values: np.ndarray) -> np.ndarray:
         return 1 + np.round(values * (1e6 / (values.sum() or 1.0))).astype(np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from lanista.placement import baselines, exact
 from lanista.placement.grouping import islands
 from lanista.placement.multilevel import improve_loads
-from lanista.placement.problem import UNFIT, Problem
+from lanista.placement.problem import UNFIT
 from lanista.placement.search import Search
 from lanista.placement.timed import Timed
 
@@ -21,16 +21,18 @@ _MOST_FOR_PROGRAM = 300
 def default(search: Search) -> None:
     _search(search)
     if search.problem.objective == "step" and search.least < UNFIT:
-        search.best = tidied(search.problem, search.best)
+        search.best = tidied(search, search.best)
         search.least = search.problem.score(search.best)
 
 
-def tidied(problem: Problem, where: np.ndarray) -> np.ndarray:
+def tidied(search: Search, where: np.ndarray, among: int = 1) -> np.ndarray:
     """With the lightest islands joined to their neighbours, for as long as that costs next to nothing.
 
-    A search sends small nodes anywhere to gain a microsecond, and a real run pays more than that for each stage.
+    A search sends small nodes anywhere to gain a microsecond, and a real run pays more than that for each stage. The
+    time for this is shared `among` that many placements.
     """
-    graph, limit, deadline = problem.graph, problem.score(where) * (1 + _TIDYING), time.monotonic() + 0.3
+    problem, deadline = search.problem, time.monotonic() + min(0.3, search.seconds / 4) / among
+    graph, limit = problem.graph, problem.score(where) * (1 + _TIDYING)
     (left, right, _), before = graph.bonds, None
     while before is not where:
         before, labels = where, islands(graph, where)

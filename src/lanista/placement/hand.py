@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lanista.errors import UsageError, suggest
+from lanista.errors import UsageError, printable, suggest
 from lanista.placement.problem import Problem
 from lanista.planning.files import PathLike, Record, Source
 
@@ -37,10 +37,10 @@ def by_hand(problem: Problem, assignment: Assignment) -> np.ndarray:
     where = np.full(len(problem.graph), -1)
     where[problem.unit[chosen >= 0]] = chosen[chosen >= 0]
     for node in np.flatnonzero((chosen >= 0) & (where[problem.unit] != chosen))[:1]:
-        raise UsageError(f"node {names[node]} is not on the device of the rest of its colour class.")
+        raise UsageError(f"node {printable(names[node])} is not on the device of the rest of its colour class.")
     _spread(problem, where)
     for node in np.flatnonzero(~problem.operations.graph.allowed[np.arange(len(names)), where[problem.unit]])[:1]:
-        raise UsageError(f"node {names[node]} cannot run on an accelerator.")
+        raise UsageError(f"node {printable(names[node])} cannot run on an accelerator.")
     return where
 
 

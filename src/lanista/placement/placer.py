@@ -27,7 +27,7 @@ from lanista.planning.files import PathLike, Source
 from lanista.planning.plan import Plan
 from lanista.planning.profile import Profile
 from lanista.planning.shortfall import NoFit
-from lanista.planning.units import in_bytes, size
+from lanista.planning.units import size
 
 _DIRECT: dict[str, Callable[[Search], None]] = {
     "search": default.default,
@@ -114,11 +114,12 @@ def place_profile(profile: Profile, cluster: Cluster, *, judge: Any = None, **op
         return float(value)
 
     # The load and latency models count only what nodes keep, so room is left for what the simulator finds besides.
-    capacity, reserve = step.graph.capacity, 0.0
-    for _ in range(4):
-        problem = _MODELS[judge](step.reserving(reserve)) if isinstance(judge, str) and judge != "step" else step
+    capacity, reserve, is_modelled = step.graph.capacity, 0.0, isinstance(judge, str) and judge != "step"
+    may_overflow = is_modelled and step.memory(np.zeros(len(step.graph), int)).max() > capacity.min() / 2
+    for share in (0.5, 0.25, 0.125, 0.125) if may_overflow else (1.0, 0.125, 0.125, 0.125):
+        problem = _MODELS[judge](step.reserving(reserve)) if is_modelled else step
         start = time.monotonic() if reserve else began
-        search, bound = _solve(problem, settings, start, measured if callable(judge) else None)
+        search, bound = _solve(problem, settings, start, measured if callable(judge) else None, share)
         if step.score(where := search.best[problem.unit]) < UNFIT:
             break
         reserve += 1.5 * float((step.memory(where) - capacity).max())
@@ -165,11 +166,13 @@ def problem_of(example: Any) -> Problem:
     raise UsageError(f"An example is (profile, cluster) or (workload file, objective), not {example!r}.")
 
 
-def _solve(problem: Problem, options: Options, began: float, judge: Judge | None) -> tuple[Search, float]:
-    """With a slow judge, a method first works on the problem's own, and has half of any time limit for that."""
+def _solve(
+    problem: Problem, options: Options, began: float, judge: Judge | None, share: float = 1.0
+) -> tuple[Search, float]:
+    """In that `share` of the time. With a slow judge, a method first has half of any limit on the problem's own."""
     method, is_learned = options.method, options.method in LEARNED
     limit = LEARNING_TIME_LIMIT if is_learned else TIME_LIMIT
-    limit = limit if options.time_limit is None else options.time_limit / (2 if judge else 1)
+    limit = share * (limit if options.time_limit is None else options.time_limit / (2 if judge else 1))
     bound = problem.lower_bound()
     problem.score(problem.graph.allowed.argmax(1))
     if is_learned:
@@ -217,7 +220,7 @@ def _shortlist(search: Search, method: str, count: int) -> list[np.ndarray]:
     doubts = (0, times[0] * np.array(cuts), np.array(moved), times[0] * np.array(cuts) / 100, np.array(moved) / 4)
     picks = [int(np.argmin(times + doubt)) for doubt in doubts]
     chosen = list(dict.fromkeys([*picks, *range(len(fitting))]))[: 2 * count]
-    tidy = [default.tidied(search.problem, fitting[index][1]) for index in chosen]
+    tidy = [default.tidied(search, fitting[index][1], len(chosen)) for index in chosen]
     return list({where.tobytes(): where for where in tidy}.values())
 
 
@@ -228,7 +231,7 @@ def _cores() -> int:
 
 
 def _no_fit(problem: Problem, nearest: np.ndarray, method: str) -> NoFit:
-    advice = ["the default method"] * (method != "search")
+    advice = ["the default method"] * (method not in ("search", "hand"))
     memory, capacity = problem.memory(nearest), problem.graph.capacity
     device = int((memory / capacity).argmax())
     needed, available = float(memory[device]), float(capacity[device])
@@ -236,11 +239,7 @@ def _no_fit(problem: Problem, nearest: np.ndarray, method: str) -> NoFit:
         return NoFit(
             f"In the placement by the method {method}, the accelerators' calls wait for each other in a cycle."
         )
-    advice += ["more devices or more memory"] + ["a smaller batch"] * (problem.objective == "step")
-    error = NoFit(
-        f"No placement was found that fits. The nearest needs {in_bytes(needed)} on "
-        f"{problem.operations.devices[device]}, which has {in_bytes(available)}: it is {in_bytes(needed - available)} "
-        f"short. Try {', or '.join(advice)}."
-    )
-    error.needed, error.available, error.remedies = needed, available, advice
-    return error
+    # More devices cannot help a node, or a colour class, that is too large for one.
+    advice += ["more memory"] + ["more devices"] * bool(problem.graph.size.max() <= capacity.max())
+    advice += ["a smaller batch"] * (problem.objective == "step")
+    return NoFit.short("placement", problem.operations.devices[device], needed, available, advice, "Try one of these:")

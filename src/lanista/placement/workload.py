@@ -1,18 +1,38 @@
 """The workload files of Tarnawski et al. (NeurIPS 2020), where "FPGA" means any accelerator."""
 
 import dataclasses
+import difflib
+import functools
 import graphlib
 from typing import Any
 
 import numpy as np
 
-from lanista.errors import UsageError, whole_number
+from lanista.errors import UsageError, printable, whole_number
 from lanista.placement.graph import Graph
 from lanista.placement.problem import Operations
 from lanista.planning.files import Record, Source, check_keys
 from lanista.planning.units import amount
 
 _MACHINE = ("maxFPGAs", "maxCPUs", "maxSizePerFPGA")
+_OPTIONAL = ("size", "supportedOnFpga", "isBackwardNode", "colorClass")
+_LONGEST = 1e20
+"""In ms. Sums of such times stay below the score that means a failure."""
+
+
+@functools.lru_cache(64)
+def _check_spelling(keys: tuple[str, ...]) -> None:
+    """A node may have keys of its own, but a misspelt rule would be dropped without a word."""
+    missing = {key.lower(): key for key in _OPTIONAL if key not in keys}
+    for key in keys:
+        for meant in difflib.get_close_matches(key.lower(), missing, 1, 0.85):
+            raise UsageError(f"{key!r} is not known here. Did you mean {missing[meant]!r}?")
+
+
+def _time(record: Record, key: str) -> float:
+    if (time := amount(key, record[key])) > _LONGEST:
+        raise UsageError(f"{key} is {time:g} ms, and can be at most {_LONGEST:g}.")
+    return time
 
 
 def _flag(record: Record, key: str, default: bool) -> bool:
@@ -50,13 +70,14 @@ def read_workload(source: Source, objective: str, accelerators: int | None, memo
     for record in source.records(content, "nodes"):
         with source.at(record.line):
             check_keys(record, record, ["id", "fpgaLatency", "cpuLatency"])
+            _check_spelling(tuple(record))
             if index.setdefault(name := _label(record, "id"), len(nodes)) != len(nodes):
-                raise UsageError(f"two nodes have the id {name}.")
+                raise UsageError(f"two nodes have the id {printable(name)}.")
             colour = f"class {_label(record, 'colorClass')}" if "colorClass" in record else f"node {name}"
-            costs = [amount(key, record.get(key, 0.0)) for key in ("fpgaLatency", "cpuLatency", "size")]
+            costs = _time(record, "fpgaLatency"), _time(record, "cpuLatency"), amount("size", record.get("size", 0))
             flags = _flag(record, "supportedOnFpga", True), _flag(record, "isBackwardNode", False)
             if not (flags[0] or cpus):
-                raise UsageError(f"node {name} runs only on a CPU, and maxCPUs is 0.")
+                raise UsageError(f"node {printable(name)} runs only on a CPU, and maxCPUs is 0.")
             nodes.append((*costs, *flags, colour, str(record.get("name", ""))))
     fast, slow, size, is_supported, is_backward, colours, kinds = map(np.array, zip(*nodes, strict=True))
     # No more devices than nodes can be used, and for latency a CPU stands for any number of cores.
@@ -82,12 +103,13 @@ def _nets(
             start, end = _label(record, "sourceId"), _label(record, "destId")
             for name in (start, end):
                 if name not in index:
-                    raise UsageError(f"there is no node {name}.")
+                    raise UsageError(f"there is no node {printable(name)}.")
             nets.setdefault(index[start], [index[start]]).append(index[end])
-            prices[index[start]] = amount("cost", record["cost"])
+            prices[index[start]] = _time(record, "cost")
             inputs.setdefault(end, []).extend([start] * (start != end))
     try:
         graphlib.TopologicalSorter(inputs if needs_order else {}).prepare()
     except graphlib.CycleError as error:
-        raise source.fault(content.line, f"node {error.args[1][0]} is on a cycle, so it has no latency.") from None
+        name = printable(error.args[1][0])
+        raise source.fault(content.line, f"node {name} is on a cycle, so it has no latency.") from None
     return list(nets.values()), list(prices.values())

@@ -18,6 +18,18 @@ class NoFit(UsageError):
     needed = available = 0.0
     remedies: Sequence[str] = ()
 
+    @classmethod
+    def short(
+        cls, what: str, device: str, needed: float, available: float, remedies: Sequence[str], advice: str
+    ) -> "NoFit":
+        """`what` was sought, and `advice` leads into the remedies."""
+        error = cls(
+            f"No {what} was found that fits. The nearest needs {in_bytes(needed)} on {device}, which has "
+            f"{in_bytes(available)}: it is {in_bytes(needed - available)} short. {advice} {'; '.join(remedies)}."
+        )
+        error.needed, error.available, error.remedies = needed, available, remedies
+        return error
+
 
 def no_fit(problem: Problem, nearest: Sequence[Usage], is_restricted: bool) -> NoFit:
     """`is_restricted` says that the caller named a method or a schedule."""
@@ -26,13 +38,7 @@ def no_fit(problem: Problem, nearest: Sequence[Usage], is_restricted: bool) -> N
     needed, available = nearest[number].memory, devices[number].memory
     remedies = ["the default method and schedule"] if is_restricted and _fits(problem) else list(_remedies(problem))
     remedies.append(f"{in_bytes(needed * 1.005)} on device {number}, and as much more on the others")
-    error = NoFit(
-        f"No plan was found that fits. The nearest needs {in_bytes(needed)} on device {number}, which has "
-        f"{in_bytes(available)}: it is {in_bytes(needed - available)} short. "
-        f"Any of these would do: {'; '.join(remedies)}."
-    )
-    error.needed, error.available, error.remedies = needed, available, remedies
-    return error
+    return NoFit.short("plan", f"device {number}", needed, available, remedies, "Any of these would do:")
 
 
 def _fits(problem: Problem) -> bool:
