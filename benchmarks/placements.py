@@ -4,7 +4,7 @@ python -m benchmarks.placements default DATA CHECKER [--only throughput] [--cold
 python -m benchmarks.placements methods DATA CHECKER [--only latency] [--methods rl,graph] [--samples 2000]
 python -m benchmarks.placements altered DATA CHECKER [--only latency] [--seconds 0.5]
 python -m benchmarks.placements paper [--only nmt] [--samples 8000]
-python -m benchmarks.placements transfer [DATA] [--only nmt] [--seeds 5] [--samples 2000] [--lessons 2000]
+python -m benchmarks.placements transfer [DATA] [--only nmt] [--seeds 5] [--samples 2000] [--lessons 1000]
 
 DATA is a folder of the workloads of Tarnawski et al. (2020) with anchors.tsv. CHECKER is an independent script that
 judges a placement. `default` times the whole command; the others give CPU time, on one thread.
@@ -30,6 +30,7 @@ from lanista.placement.placer import LEARNED
 from lanista.planning import NoFit
 
 MODELS = ("rnnlm", "nmt", "inception")
+OTHER_MODELS = ("googlenet", "resnet", "deep", "squeezenet", "resnet50", "narrow")
 SLOW_LINKS = {"rnnlm": "100Mbit/s", "nmt": "100Mbit/s", "inception": "1Gbit/s"}
 
 
@@ -164,9 +165,10 @@ def unseen(options):
         return
     from benchmarks.workloads.placed import machine, profile_of
 
-    profiles = {name: profile_of(name) for name in (*MODELS, "googlenet", "resnet", "deep")}
+    profiles = {name: profile_of(name) for name in (*MODELS, *OTHER_MODELS)}
+    machines = machine(2), machine(4), machine(4, bandwidth="20GB/s")
     for name in (name for name in MODELS if options.only in name):
-        others = [(profiles[other], machine(count)) for other in profiles if other != name for count in (2, 4)]
+        others = [(profiles[other], one) for other in profiles if other != name for one in machines]
         yield name, functools.partial(placement.place_profile, profiles[name], machine(3)), others
 
 
@@ -195,7 +197,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="the workloads or models whose names contain this")
     parser.add_argument("--methods", default="single,hand,scotch,mincut,list,chain,rl,hierarchical,graph")
     parser.add_argument("--samples", type=int, help="for a learned method: by default 8000 for paper, or else 2000")
-    parser.add_argument("--lessons", type=int, default=2000, help="samples of each graph that transfer trains on")
+    parser.add_argument("--lessons", type=int, default=1000, help="samples of each graph that transfer trains on")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each search on an altered machine")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--cold", action="store_true", help="with an empty cache of compiled kernels")

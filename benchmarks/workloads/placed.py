@@ -77,6 +77,9 @@ def profile_of(name):
             "googlenet": lambda: (models.googlenet(**plain), torch.zeros(64, 3, 224, 224)),
             "deep": lambda: (LanguageModel(20_000, WIDTH, 6), tokens),
             "resnet": lambda: (models.resnet18(), torch.zeros(64, 3, 224, 224)),
+            "squeezenet": lambda: (models.squeezenet1_1(), torch.zeros(64, 3, 224, 224)),
+            "resnet50": lambda: (models.resnet50(), torch.zeros(32, 3, 224, 224)),
+            "narrow": lambda: (LanguageModel(32_000, WIDTH // 2, 4), tokens),
         }[name]()
     profile = lanista.profile(model, example, flops=FLOPS)
     nodes = [

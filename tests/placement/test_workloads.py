@@ -141,7 +141,7 @@ def test_more_devices_are_not_advised_for_a_class_too_large_for_one(tmp_path):
 def test_names_that_are_not_plain_text_are_drawn(tmp_path):
     names, content = ["<b>&", "\x00\x1b", "\ud800"], workload(0, 3)
     content["nodes"] = [node | {"id": name, "name": name} for node, name in zip(content["nodes"], names, strict=True)]
-    found = place_workload(saved(tmp_path, content | {"edges": []}))
+    found = place_workload(saved(tmp_path, content | {"edges": [], "maxFPGAs": 2.0}))
     found.draw(tmp_path / "graph.svg")
     assert list(found.assignment) == names and "<b>&" in "".join(
         ElementTree.parse(tmp_path / "graph.svg").getroot().itertext()

@@ -41,10 +41,13 @@ def _flag(record: Record, key: str, default: bool) -> bool:
     return bool(record.get(key, default))
 
 
+def _without_point(value: Any) -> Any:
+    """Some programs write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _label(record: Record, key: str) -> str:
-    value = record[key]
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = _without_point(record[key])
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise UsageError(f"{key} must be a whole number or a name, not {value!r}.")
     return str(value)
@@ -61,7 +64,7 @@ def read_workload(source: Source, objective: str, accelerators: int | None, memo
         raise source.fault(1, "it is not a workload, which is an object with nodes, edges and maxFPGAs.")
     with source.at(content.line):
         check_keys(content, content, [*_MACHINE, "nodes", "edges"])
-        count, cpus = (whole_number(key, content[key], 0) for key in _MACHINE[:2])
+        count, cpus = (whole_number(key, _without_point(content[key]), 0) for key in _MACHINE[:2])
         count = count if accelerators is None else whole_number("accelerators", accelerators, 0)
         memory = amount("maxSizePerFPGA", content["maxSizePerFPGA"]) if memory is None else memory
         if not count + cpus or not content["nodes"]:

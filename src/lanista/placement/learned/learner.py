@@ -38,7 +38,7 @@ def own_torch() -> Iterator[None]:
 
 def seeded(build: Callable[[], _Built], seed: int) -> _Built:
     with private_generators(), own_torch():
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed % 2**64)
         return build()
 
 
