@@ -27,7 +27,7 @@ def small_space(choose):
 def large_space(choose):
     from torchvision.models import regnet_y_800mf
 
-    return regnet_y_800mf(num_classes=5, se_ratio=choose("squeeze", [0.125, 0.25]))
+    return regnet_y_800mf(num_classes=5, activation=choose("activation", [nn.ReLU, nn.SiLU]))
 
 
 def task_on(rows, *shape):
@@ -40,7 +40,7 @@ def small_model():
 
 
 def large_model():
-    return large_space(lanista.Choose.fixed({"squeeze": 0.25}))
+    return large_space(lambda name, options: options[0])
 
 
 small_task, large_task = task_on(256, 20), task_on(64, 3, 64, 64)
