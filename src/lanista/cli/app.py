@@ -148,11 +148,12 @@ def plan(
     replicate: Annotated[bool, typer.Option(help="Let a stage run on several devices.")] = True,
     offload: Annotated[bool, typer.Option(help="Let stages keep their activations on the host.")] = True,
     schedule: Annotated[
-        str,
+        str | None,
         typer.Option(
-            help="With stale weights: periodic, 1f1b*, stash. Without: flush, gpipe, 1f1b, interleaved, zero-bubble."
+            help="With stale weights: periodic (the default), 1f1b*, stash. Without: flush, gpipe, 1f1b, interleaved, "
+            "zero-bubble."
         ),
-    ] = "periodic",
+    ] = None,
     method: Annotated[str, typer.Option(help="search, contiguous, pipedream, special or ilp.")] = "search",
     microbatches: Annotated[int | None, typer.Option(min=1, help="Between flushes. By default, 4 a device.")] = None,
     batches: Annotated[int | None, typer.Option(min=1, help="In a period. By default, the best of 1 to 3.")] = None,
@@ -163,10 +164,18 @@ def plan(
     """Split a profiled model into a pipeline that fits in memory. The exit status is 1 if none does."""
     from lanista.cli.plan import cluster_from, run_plan
 
-    rules = {"recompute": recompute, "replicate": replicate, "offload": offload, "schedule": schedule, "method": method}
+    rules = {"recompute": recompute, "replicate": replicate, "offload": offload, "method": method}
     machines = cluster_from(cluster, devices, memory, bandwidth, host_bandwidth)
     run_plan(
-        profile, machines, out, as_json, **rules, microbatches=microbatches, batches=batches, time_limit=time_limit
+        profile,
+        machines,
+        out,
+        as_json,
+        schedule,
+        **rules,
+        microbatches=microbatches,
+        batches=batches,
+        time_limit=time_limit,
     )
 
 

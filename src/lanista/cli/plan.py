@@ -1,5 +1,6 @@
 """What `lanista plan` does and prints. It imports no PyTorch."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,17 @@ def cluster_from(file: Path | None, devices: int | None, memory: Any, bandwidth:
     return Cluster.uniform(devices, memory, bandwidth, host_bandwidth or bandwidth)
 
 
-def run_plan(file: Path, cluster: Cluster, out: Path | None, as_json: bool, **options: Any) -> None:
+def run_plan(
+    file: Path, cluster: Cluster, out: Path | None, as_json: bool, schedule: str | None, **options: Any
+) -> None:
     profile = Profile.load(file)
     try:
-        plan = planning.solve(profile, cluster, **options)
+        plan = planning.solve(profile, cluster, schedule="periodic" if schedule is None else schedule, **options)
     except planning.NoFit as error:
         if as_json:
             print(files.as_json({"error": str(error), **vars(error)}))
         raise
+    plan = dataclasses.replace(plan, allows_staleness=plan.allows_staleness and schedule is not None)
     print(files.as_json(plan.as_dict()) if as_json else plan)
     if out is not None:
         plan.save(out)

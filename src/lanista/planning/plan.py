@@ -62,6 +62,8 @@ class Plan:
     notes: Sequence[str] = ()
     flushed: "Plan | None" = None
     """Beside a plan with stale weights, the best one without."""
+    allows_staleness: bool = False
+    """Whether its schedule was asked for by name. If not, training takes the flushed one."""
 
     @property
     def time_per_batch(self) -> float:
@@ -78,6 +80,7 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         facts = "period batches time_per_batch lower_bound gap schedule updates stale_weights batch_size".split()
+        facts.append("allows_staleness")
         return {
             **header("plan"),
             **{name: getattr(self, name) for name in facts},
@@ -131,6 +134,7 @@ def _read_plan(source: Source, content: Record) -> Plan:
             "period": amount("period", content["period"], positive=True),
             "batches": whole_number("batches", content["batches"]),
             "lower_bound": amount("lower_bound", content.get("lower_bound", 0.0)),
+            "allows_staleness": content.get("allows_staleness") is True,
             "notes": names("notes", content.get("notes", ())),
             "batch_size": content.get("batch_size") and whole_number("batch_size", content["batch_size"]),
         }

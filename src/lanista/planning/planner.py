@@ -74,7 +74,7 @@ def solve(
     with contextlib.suppress(NoFit):
         beside = _flushed_plan(problem, "flush", "search" if method in ("ilp", "special") else method, threads, layouts)
         plan = dataclasses.replace(plan, flushed=beside)
-    return plan
+    return dataclasses.replace(plan, allows_staleness=True)
 
 
 def _check(profile: Any, cluster: Any, schedule: str, method: str, batches: int | None) -> None:

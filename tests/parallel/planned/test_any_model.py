@@ -65,6 +65,12 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+class Centred(Reverse):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(0)
+
+
 def contrastive(model, batch, choose):
     first, second = model(batch[0]), model(batch[0].flip(1))
     return functional.cross_entropy(first @ second.t(), torch.arange(len(first))), first
@@ -197,6 +203,17 @@ def scenarios():
         "an assertion": lambda: (Net(lambda net, y: y / 0 if y.isnan().any() else net.middle(y)), task_on(*rows())),
         "rows that mix": lambda: (Net(lambda net, y: net.middle(y.softmax(0))), task_on(*rows()), False),
         "a random choice": lambda: (Net(lambda net, y: functional.gumbel_softmax(y)), task_on(*rows()), False),
+        "a size that matters": lambda: (
+            Net(lambda net, y: net.middle(y) if len(y) == 8 else y),
+            task_on(*rows(16)),
+            False,
+        ),
+        "the first rows": lambda: (
+            Net(lambda net, y: net.middle(y * (torch.arange(len(y)) < 5)[:, None])),
+            task_on(*rows()),
+            False,
+        ),
+        "gradients that mix": lambda: (Net(lambda net, y: net.middle(Centred.apply(y))), task_on(*rows()), False),
         "contrastive": lambda: (Net(noisy), task_on(*rows(), step=contrastive)),
         "a penalty": lambda: (Net(skips), task_on(*rows(), step=penalised, metrics=["accuracy"])),
         "mixup": lambda: (Net(skips), task_on(*rows(), step=mixup)),

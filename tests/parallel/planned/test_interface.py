@@ -16,6 +16,7 @@ from torch import nn
 
 import lanista
 import lanista.study.search
+from lanista.cli.plan import run_plan
 from lanista.fusion.backends import Backends
 from lanista.fusion.shared.learner import SharingLearner
 from lanista.parallel import Auto, Pipeline, auto
@@ -275,6 +276,14 @@ def test_a_frozen_prefix_runs_on_a_device_of_its_own(elsewhere, monkeypatch):
     for placed, plain in zip(search(prefix_device=elsewhere, fuse="always"), search(fuse=False), strict=True):
         torch.testing.assert_close(placed.history, plain.history, rtol=1e-3, atol=1e-4)
     assert moves and all(device.type == elsewhere for device in moves)
+
+
+def test_the_commands_plan_has_stale_weights_in_training_only_if_they_were_named(capsys):
+    lanista.profile(mlp(8), blobs()).save("profile.json")
+    for schedule in None, "periodic":
+        run_plan("profile.json", Cluster.uniform(1, "1GB"), "plan.json", True, schedule, time_limit=0.1)
+        assert Plan.load("plan.json").stale_weights
+        assert lanista.train(mlp(8), blobs(), parallel=Plan.load("plan.json")).parallel.stale_weights == bool(schedule)
 
 
 def test_bad_arguments_are_named():

@@ -61,7 +61,9 @@ class PlanLearner(RankLearner):
         with refusing(model):
             check_optimizer(self.optimizer, model, task, choose)
             may_split_norms = plan.batches > 1 or (plan.stale_weights and BATCH_NORM_NOTE in plan.notes)
-            self._scripts = Scripts(Studio(self, backends.device), may_split_norms)
+            self._scripts = Scripts(
+                Studio(self, backends.device), may_split_norms, min(device.memory for device in plan.cluster.devices)
+            )
         self._part_size, self._is_restored = 0, False
         self._running: Any = None
         self._losses: list[tuple[Tensor, int]] = []

@@ -33,6 +33,12 @@ class Planned(Parallel):
 
     @staticmethod
     def of(plan: Plan) -> "Planned":
+        if plan.stale_weights and not plan.allows_staleness:
+            if plan.flushed is None:
+                raise UsageError(
+                    "Only a plan with stale weights fits. To train with those, make it with --schedule periodic."
+                )
+            plan = plan.flushed
         return Planned(len(plan.cluster.devices), plan=plan)
 
     @property

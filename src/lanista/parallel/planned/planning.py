@@ -144,22 +144,34 @@ class Subject:
                     break
                 try:
                     profile = self.profile(-(-size // count), devices)
-                    plans.append(solve(profile, cluster, microbatches=count, time_limit=seconds, **options))
+                    plans.append(self._solved(profile, cluster, microbatches=count, time_limit=seconds, **options))
                 except NoFit as error:
                     failure = failure if count < counts[start] else error
                     if count < counts[start]:
                         break
-                if plans and plans[-1].period > min(plan.period for plan in plans):
+                if plans and self._cost(plans[-1]) > min(map(self._cost, plans)):
                     break
-            if not plans or min(plans, key=lambda plan: plan.period) is not plans[0]:
+            if not plans or min(plans, key=self._cost) is not plans[0]:
                 break
         if not plans:
             assert failure is not None
             failure.args = (" ".join([str(failure), *notes]),)
             raise failure
-        best = min(plans, key=lambda one: one.period)
+        best = min(plans, key=self._cost)
         kept = (note for note in best.notes if _NORM_NOTE not in notes or note != BATCH_NORM_NOTE)
         return dataclasses.replace(best, notes=(*notes, *kept))
+
+    def _solved(self, profile: Profile, cluster: Cluster, **options: Any) -> Plan:
+        plans = [solve(profile, cluster, **options)]
+        if self._device.type == "cpu" and options.get("schedule", "flush") == "flush":
+            with contextlib.suppress(NoFit):  # it has the fewest transfers
+                plans.append(solve(profile, cluster, **options | {"schedule": "zero-bubble"}))
+        return min(plans, key=self._cost)
+
+    def _cost(self, plan: Plan) -> float:
+        """On a CPU a transfer is not free beside the computing: each end copies it."""
+        copying = sum(one.duration for one in plan.operations if one.kind in ("send", "return"))
+        return plan.period + (self._device.type == "cpu") * 2 * copying / len(plan.cluster.devices)
 
     def _first(self, rows: int) -> Step:
         step = self.step

@@ -23,6 +23,8 @@ from lanista.parallel.splitting import LOSSES, denominator_of
 from lanista.training.losses import CLASS_LOSSES
 
 _MOST_SHAPES, _MOST_PATHS = 128, 8
+_MOST_ALIVE = 12
+"""How many of its largest tensors a pass without gradients may be expected to hold, with room for the weights."""
 Cutter = Callable[[Recording, list[Node], list[Value]], list[Segment]]
 
 
@@ -148,8 +150,10 @@ def _size_of(total: Node, part: Part, known: dict[Value, Tensor]) -> float:
 class Scripts:
     """Writes a script for each new kind of batch, in micro-batches of at most `part_size` rows where it can."""
 
-    def __init__(self, studio: Studio, may_split_norms: bool) -> None:
-        self._studio, self._may_split_norms = studio, may_split_norms
+    def __init__(self, studio: Studio, may_split_norms: bool, memory: float) -> None:
+        self._studio, self._may_split_norms, self._memory = studio, may_split_norms, memory
+        self._has_checked = False
+        self._size_matters: Unsupported | None = None
         self._known: collections.OrderedDict[Hashable, list[Script]] = collections.OrderedDict()
         self._roles: dict[Hashable, Roles | Unsupported] = {}
         self._states: dict[bool, Any] = {}
@@ -225,7 +229,7 @@ class Scripts:
         if not all(map(first.needs_weights, first.guards)):
             whole = studio.record(batch, key)  # its branches are those of the plain loop
             first = record(counts[0], whole)
-        roles = self._roles_of(batch, first)
+        roles = self._roles_of(batch, first, counts)
         if whole is None and (roles.given or roles.gathered):
             whole = record(sum(counts), first)
         recordings = {count: first if count == counts[0] else record(count, first) for count in dict.fromkeys(counts)}
@@ -233,17 +237,33 @@ class Scripts:
             raise Unsupported("the calls that it makes depend on the number of rows")
         return Script(counts, recordings, whole, roles)
 
-    def _roles_of(self, batch: Any, like: Recording) -> Roles:
+    def _roles_of(self, batch: Any, like: Recording, counts: list[int]) -> Roles:
+        if self._size_matters:
+            raise Unsupported(str(self._size_matters))
         if (key := (torch.is_grad_enabled(), like.signature)) not in self._roles:
             try:
-                self._roles[key] = roles_of(self._studio, batch, like)
+                self._roles[key] = roles = roles_of(self._studio, batch, like)
+                self._check_at_full_size(batch, like, counts, roles)
             except Unsupported as refusal:
                 self._roles[key] = Unsupported(str(refusal))
-        if isinstance(roles := self._roles[key], Unsupported):
-            raise Unsupported(str(roles))
-        if roles.splits_norms and not self._may_split_norms:
+        if isinstance(found := self._roles[key], Unsupported):
+            raise Unsupported(str(found))
+        if found.splits_norms and not self._may_split_norms:
             raise Unsupported("batch norm's statistics would change")
-        return roles
+        return found
+
+    def _check_at_full_size(self, batch: Any, like: Recording, counts: list[int], roles: Roles) -> None:
+        """Three rows do not show `if len(x) == 64`. The first step has room to look, as no gradients exist yet."""
+        rows, few, has_checked, self._has_checked = sum(counts), max(2, counts[0]), self._has_checked, True
+        largest = max(value.nbytes for node in like.nodes for value in node.outputs) * rows / counts[0]
+        if not has_checked and rows > 3 and _MOST_ALIVE * largest < self._memory:
+            try:
+                full = roles_of(self._studio, batch, like, rows, few)
+                if (full.given, full.mixed, full.totals) != (roles.given, roles.mixed, roles.totals):
+                    raise Unsupported("what it does with a row depends on the size of the batch")
+            except Unsupported as refusal:
+                self._size_matters = Unsupported(str(refusal))  # in evaluation too
+                raise
 
 
 def _unsplit(whole: Recording, rows: int) -> Script:

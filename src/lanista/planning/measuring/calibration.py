@@ -1,5 +1,7 @@
 """Alone, a node has warmer caches and an engine to start. So the nodes' times are scaled to those of whole passes."""
 
+import collections
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -7,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lanista.graph.graph import Node, Value
+from lanista.graph.graph import Node, Value, substitute
 from lanista.inspection.model_graph import ModelGraph, call_node, precision_of
 from lanista.planning.measuring.clock import now
 from lanista.planning.measuring.nodes import Cost
@@ -42,6 +44,19 @@ def calibrate(graph: ModelGraph, inputs: list[Tensor], costs: dict[Node, Cost], 
                 scale = statistics.median(run[place] for run in runs[1:]) / alone
                 for cost, name in ((costs[node], name) for node in window for name in names):
                     setattr(cost, name, getattr(cost, name) * scale)
+    _even_out(nodes, costs)
+
+
+def _even_out(nodes: list[Node], costs: dict[Node, Cost]) -> None:
+    """Like calls get their mean time, or noise would unbalance a model of like layers."""
+    alike = collections.defaultdict(list)
+    for node in nodes:
+        settings = substitute((node.args, node.kwargs), Value, lambda one: (one.shape, one.dtype, one.requires_grad))
+        alike[node.name, repr(settings)].append(costs[node])
+    for group, name in itertools.product(alike.values(), ("forward", "backward", "weight_backward")):
+        mean = statistics.fmean(getattr(cost, name) for cost in group)
+        for cost in group:
+            setattr(cost, name, mean)
 
 
 def _weights(node: Node) -> list[Value]:
