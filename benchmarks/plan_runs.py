@@ -89,10 +89,11 @@ MODELS = {
 
 
 def seconds_of(step, barrier=int):
+    """After a step to warm up."""
     step(), barrier()
     start = time.perf_counter()
-    step(), step(), barrier()
-    return (time.perf_counter() - start) / 2
+    step(), barrier()
+    return time.perf_counter() - start
 
 
 def plain_loop(model, task, parts=1):
@@ -142,8 +143,12 @@ def race_on_ranks(name, plan, alone, group, backends):
         f"pipelining, {best[0]} x {best[1]}": lambda: seconds_of(peers[best], group.barrier),
         "Lanista, two workers": lambda: time_mode(Planned.of(plan), step, group, backends) / 1e3,
         "Lanista, one worker": lambda: group.rank or time_mode(Planned.of(alone), step, single, backends) / 1e3,
-        "PyTorch, one worker": lambda: group.rank or min(seconds_of(plain_loop(model, task, n)) for n in (1, 8)),
+        "Lanista, one worker, while the other core does the same": lambda: (
+            time_mode(Planned.of(alone), step, single, backends) / 1e3
+        ),
+        "PyTorch, one worker": lambda: group.rank or seconds_of(plain_loop(model, task, 8)),
     }
+    sides = {side: timed for side, timed in sides.items() if alone or "one worker" not in side}
     for _ in range(3):
         for side, timed in sides.items():
             times.setdefault(side, []).append(timed())
@@ -156,10 +161,10 @@ def race(name):
     plan = lanista.plan(model, task, Cluster.uniform(2, "8GB", "5GB/s"), replicate=False, time_limit=2)
     print(f"{name}: {plan.schedule} on {plan.batches} micro-batches\n{lanista.measure(model, task, plan)}", flush=True)
     torch.set_num_threads(1)
-    alone = lanista.plan(model, task, Cluster.uniform(1, "8GB"), time_limit=1)
+    alone = lanista.plan(model, task, Cluster.uniform(1, "8GB"), time_limit=1) if name == "balanced" else None
     times = on_workers(functools.partial(race_on_ranks, name, plan, alone), 2, BACKENDS, needs_network=True)
     for side, seconds in times.items():
-        print(f"  {side}: {1e3 * seconds:.0f} ms, {seconds / times['Lanista, two workers']:.2f}x ours")
+        print(f"  {side}: {1e3 * seconds:.0f} ms, {seconds / times['Lanista, two workers']:.2f}x ours", flush=True)
 
 
 def modes_on_ranks(modes, step, group, backends):

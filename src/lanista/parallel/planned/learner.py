@@ -24,9 +24,10 @@ from lanista.parallel.planned.scripts import Part, Script, Scripts
 from lanista.parallel.planned.weights import Uses, Weights
 from lanista.planning import Plan
 from lanista.planning.measuring.profiler import BATCH_NORM_NOTE
+from lanista.runtime.allocator import keeping_freed_memory
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.mail import Mail
-from lanista.runtime.devices import CPU
+from lanista.runtime.devices import CPU, room_for_one_of
 from lanista.space.choose import Choose
 from lanista.training.batches import Chunk, map_tensors
 from lanista.training.learner import Learner, Work
@@ -66,6 +67,7 @@ class PlanLearner(RankLearner):
             )
         self._part_size, self._is_restored = 0, False
         self._running: Any = None
+        self._surroundings = contextlib.ExitStack()
         self._losses: list[tuple[Tensor, int]] = []
 
     @property
@@ -144,6 +146,7 @@ class PlanLearner(RankLearner):
             self._mail.close(cancel=not self.finished)
             self._running = None
         self.optimizer.state.clear()
+        self._surroundings.close()
         if self.group.rank == 0 or not self.group.is_launched:
             for tensor in (*self._parameters, *kept_by(self.model)):
                 tensor.data = tensor.data.to(CPU, copy=not tensor.untyped_storage().resizable())
@@ -239,6 +242,10 @@ class PlanLearner(RankLearner):
                 f"The plan was made for another model or task: it has no node {unknown[0]!r}, nor {len(unknown) - 1} "
                 "more. Make one with lanista.plan(model, task, cluster)."
             )
+        planned = [usage.memory for usage in self.plan.usage[self.group.rank : self.group.rank + 1]]
+        room = min(self.plan.cluster.devices[self.group.rank].memory, room_for_one_of(self.group.local_size, CPU))
+        if self._device == CPU and planned and 3 * planned[0] < room:
+            self._surroundings.enter_context(keeping_freed_memory())
         segments = script.segments[script.counts[0]]
         largest = max(sum(value.nbytes for value in values) for one in segments for values in one.exports.values())
         mail = Mail(self.group, min(_LEAST_RING + 2 * largest, _MOST_RING), self._timeout)

@@ -24,6 +24,7 @@ from lanista.planning.measuring.profiler import BATCH_NORM_NOTE, Engines, Step, 
 from lanista.planning.planner import STALE, TIME_LIMIT, solve
 from lanista.planning.shortfall import NoFit
 from lanista.planning.units import amount
+from lanista.runtime.allocator import keeping_freed_memory
 from lanista.runtime.devices import CPU, borrowed, core_count, device_of
 from lanista.runtime.seeding import private_generators
 from lanista.runtime.startup import without_loading_dynamo
@@ -63,7 +64,7 @@ class Subject:
                 with contextlib.suppress(Exception), self._studio() as (studio, batch):
                     batch = rows_of(batch, slice(step.size), self.step.size)
                     graph = studio.record(batch, 0).graph
-                    with studio.standing_in():
+                    with studio.standing_in(), keeping_freed_memory():
                         return profile_graph(step, graph, [one.to(self._device) for one in inputs_of(batch)])
             return profile_step(step, self._meta, self._flops)
 
