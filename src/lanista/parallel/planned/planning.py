@@ -166,7 +166,7 @@ class Subject:
         plans = [solve(profile, cluster, **options)]
         if self._device.type == "cpu" and options.get("schedule", "flush") == "flush":
             with contextlib.suppress(NoFit):  # it has the fewest transfers
-                plans.append(solve(profile, cluster, **options | {"schedule": "zero-bubble"}))
+                plans.append(solve(profile, cluster, **dict(options, schedule="zero-bubble")))
         return min(plans, key=self._cost)
 
     def _cost(self, plan: Plan) -> float:
