@@ -13,7 +13,7 @@ import toys
 from torch import nn
 
 import lanista
-from lanista.parallel import DataParallel
+from lanista.parallel import DataParallel, Pipeline
 from lanista.runtime import ray_cluster
 from lanista.strategies import Evolution, Halving, InheritedWeights
 from lanista.study import desk
@@ -44,9 +44,12 @@ def test_ranks_in_a_placement_group_train_as_one_process_does(cluster):
     lanista.train(spread, task, parallel=DataParallel(4), backend="ray")  # on three nodes, two of them side by side
     toys.assert_same_weights(spread, alone, 1e-10)
     assert len(list(log.iterdir())) == 4
+    piped = toys.mlp().double()
+    lanista.train(piped, task, parallel=Pipeline(2), backend="ray")
+    toys.assert_same_weights(piped, alone, 1e-10)
     with pytest.raises(lanista.WorkerError, match="no room within 1 s for 8 more ranks"):
         lanista.train(toys.mlp(), toys.task(), parallel=DataParallel(9, timeout=1), backend="ray")
-    assert [group["state"] for group in ray.util.placement_group_table().values()] == ["REMOVED"] * 2
+    assert [group["state"] for group in ray.util.placement_group_table().values()] == ["REMOVED"] * 3
 
 
 def test_a_search_equals_the_local_one_though_a_node_is_killed_and_another_joins(cluster, monkeypatch):

@@ -2,6 +2,8 @@
 
 import ctypes
 import errno
+import functools
+import multiprocessing
 import os
 import resource
 import signal
@@ -18,7 +20,7 @@ from torch import nn
 
 import lanista
 from lanista.strategies import Grid, Halving
-from lanista.study import driver, proposer
+from lanista.study import proposer
 from lanista.training import saving
 
 
@@ -58,11 +60,16 @@ def grid(space, path="run", train=None, **settings):
     return toys.search(space, task, strategy=Grid(), path=path, **settings)
 
 
+@functools.cache
+def unharmed():
+    return toys.outcomes(grid(space_with(), "whole"))
+
+
 def assert_only_failures(numbers, cause):
-    study, whole = lanista.load("run"), grid(space_with(), "whole")
+    study = lanista.load("run")
     assert [trial.number for trial in study.trials if trial.state == "failed"] == list(numbers)
     assert all(cause in study.trials[number].error for number in numbers)
-    spared = [[one for one in toys.outcomes(side) if one[0] not in numbers] for side in (study, whole)]
+    spared = [[one for one in side if one[0] not in numbers] for side in (toys.outcomes(study), unharmed())]
     assert spared[0] == spared[1]
 
 
@@ -76,8 +83,51 @@ def test_a_search_that_is_hit_at_random_resumes_to_the_same_result(seed):
 def test_candidates_that_kill_the_search_fail_alone_when_it_is_resumed(harm, cause, where):
     space = space_with(harm, (2, 5), where)
     assert warm.run(lambda: grid(space), spares=0) < 0
-    assert warm.run(lambda: grid(space), spares=14) == 0
+    assert warm.run(lambda: grid(space, workers=2), spares=14) == 0
     assert_only_failures((2, 5), cause.replace("more memory", "signal 9") if where == "builder" else cause)
+
+
+def test_with_one_worker_a_trial_leaves_the_process_only_when_it_has_killed_it_twice():
+    def objective(candidate, trial):
+        Path(f"{trial.number}-{'home' if os.getpid() == os.getsid(0) else 'away'}.ran").touch()
+        if trial.number == 2 or (trial.number == 0 and not os.path.exists("once")):
+            Path("once").touch()
+            out_of_memory()
+        return 0
+
+    endings = [
+        warm.run(lambda: toys.search(problem=objective, trials=3, path="run"), spares) for spares in (0, 0, 0, 4)
+    ]
+    assert endings == [-signal.SIGKILL] * 3 + [0] and lanista.load("run").summary == "2 complete, 1 failed"
+    assert sorted(file.stem for file in Path().glob("*.ran")) == ["0-home", "1-home", "2-away", "2-home"]
+
+
+def test_a_trial_that_comes_further_each_time_outlives_any_number_of_kills():
+    def preempted(outputs, targets):
+        saving.Checkpointer.is_due = True
+        if os.path.exists(mark := f"{os.getpid()}.epoch"):
+            out_of_memory()
+        Path(mark).touch()
+        return 0
+
+    def run():
+        task, lock = toys.task(metrics=[preempted], epochs=5), threading.Lock()
+        toys.search(lambda choose: lock and toys.network(choose), task, trials=1, path="run")
+
+    assert [warm.run(run, spares=0) for _ in range(5)] == [-signal.SIGKILL] * 4 + [0]
+    assert lanista.load("run").summary == "1 complete"
+
+
+def test_a_search_in_a_daemon_process_runs_there_alone(monkeypatch):
+    def objective(candidate, trial):
+        time.sleep(0.1)
+        return 0
+
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    study = toys.search(problem=objective, trials=6, workers=2)
+    assert study.summary == "6 complete" and "because a daemon process" in study.notes[0]
+    with pytest.raises(lanista.UsageError, match="but a daemon process"):
+        toys.search(trials=2, trial_timeout=60)
 
 
 def test_a_killer_that_cannot_travel_to_a_worker_is_failed_in_the_end():
@@ -209,12 +259,6 @@ def test_a_read_only_folder_is_refused_for_writing_and_opens_for_reading(was_kil
     error = warm.run(try_both, spares=0)
     Path("run").chmod(0o755)
     assert isinstance(error, lanista.UsageError) and "can be written to" in str(error)
-
-
-def test_a_timeout_does_not_wait_for_the_end_of_a_long_epoch(monkeypatch):
-    monkeypatch.setattr(driver, "_SECONDS_FOR_AN_EPOCH", -1.9)
-    study = toys.search(problem=toys.task(steps_per_epoch=200_000, train=faults.Stream()), trials=1, timeout=0.3)
-    assert study.summary == "1 paused" and "long epoch" in study.notes[0]
 
 
 def test_limits_are_refused_at_once(monkeypatch):

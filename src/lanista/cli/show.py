@@ -10,15 +10,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lanista.errors import printable
+from lanista.errors import headline, printable
+from lanista.markup import brief
 from lanista.study.store import weights_file
 from lanista.study.study import Study
 from lanista.study.trial import Trial
 
-_STRICT = json.JSONEncoder(allow_nan=False, check_circular=False)
+_TRIALS_AT_ONCE = 200
 
 
 def study_as_dict(study: Study) -> dict[str, Any]:
+    """For `print_json`."""
     front = study.pareto
     return {
         "path": str(study.path),
@@ -29,23 +31,33 @@ def study_as_dict(study: Study) -> dict[str, Any]:
         "one_shot": study.one_shot,
         "best": front[0].as_dict() if front else None,
         "pareto": [trial.number for trial in front],
-        "trials": [trial.as_dict() for trial in study.trials],
+        "trials": study.trials,
     }
 
 
 def print_json(content: dict[str, Any]) -> None:
-    """With a line for each trial: Python indents JSON ten times as slowly as it writes it."""
-    entries = []
-    for key, value in content.items():
-        is_long = key == "trials" and isinstance(value, list) and value
-        text = "[\n  " + ",\n  ".join(map(_json, value)) + "\n ]" if is_long else _json(value, indent=1)
-        entries.append(f" {json.dumps(key)}: " + (text if is_long else text.replace("\n", "\n ")))
-    print("{\n" + ",\n".join(entries) + "\n}")
+    for index, (key, value) in enumerate(content.items()):
+        print("," if index else "{", f" {json.dumps(key)}: ", sep="\n", end="")
+        if isinstance(value, list) and value and isinstance(value[0], Trial):
+            _print_trials(value)
+        else:
+            print(_json(value, indent=1).replace("\n", "\n "), end="")
+    print("\n}" if content else "{}")
+
+
+def _print_trials(trials: list[Trial]) -> None:
+    """A line for each, and many in a call: Python indents JSON ten times as slowly as it writes it."""
+    for start in range(0, len(trials), _TRIALS_AT_ONCE):
+        text = _json([trial.as_dict() for trial in trials[start : start + _TRIALS_AT_ONCE]])
+        # No string holds this, as its quotes would be escaped.
+        lines = text[1:-1].replace(', {"number": ', ',\n  {"number": ')
+        print("," if start else "[", lines, sep="\n  ", end="")
+    print("\n ]", end="")
 
 
 def _json(value: Any, indent: int | None = None) -> str:
     try:
-        return _STRICT.encode(value) if indent is None else json.dumps(value, allow_nan=False, indent=indent)
+        return json.dumps(value, allow_nan=False, check_circular=False, indent=indent)
     except ValueError:  # JSON has no NaN or infinity
         return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
@@ -74,7 +86,7 @@ def print_study(study: Study, top: int) -> None:
         say(line)
     for line in _counted("in PyTorch", (trial.unfused_reason for trial in study.trials)):
         say(line)
-    for line in _counted("failed", (trial.error and _headline(trial.error) for trial in study.trials)):
+    for line in _counted("failed", (trial.error and headline(trial.error) for trial in study.trials)):
         say(line)
     timings: Any = collections.Counter()
     for trial in study.trials:
@@ -97,8 +109,8 @@ def _leaderboard(study: Study, trials: list[Trial]) -> Table:
         table.add_column(_text(heading), justify="right", no_wrap=True)
     table.add_column("choices", overflow="fold")
     for trial in trials:
-        scores = (_short(trial.metrics.get(name, math.nan)) for name in names)
-        choices = " ".join(f"{name}={_short(value)}" for name, value in trial.choices.items())
+        scores = (brief(trial.metrics.get(name, math.nan)) for name in names)
+        choices = " ".join(f"{name}={brief(value)}" for name, value in trial.choices.items())
         table.add_row(*map(_text, (f"{'*' * (trial in front)}{trial.number}", *scores, choices)))
     return table
 
@@ -107,18 +119,6 @@ def _counted(what: str, causes: Iterable[str | None]) -> list[str]:
     counts = collections.Counter(filter(None, causes)).most_common()
     lines = [f"  {count} {what}: {cause}" for cause, count in counts[:5]]
     return lines + ([f"  and {len(counts) - 5} other causes; see --json"] if counts[5:] else [])
-
-
-def _headline(traceback: str) -> str:
-    """The line of a traceback that names the exception."""
-    lines = traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
-    return next((line for line in lines if not line.startswith(" ")), traceback)
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer() and 1e4 <= abs(value) < 1e15:
-        return f"{value:,.0f}"  # a count, such as parameters
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _text(line: str) -> Text:

@@ -22,7 +22,10 @@ from typing import Any
 import cloudpickle
 from joblib.externals.loky.backend import get_context
 
+from lanista.errors import WorkerError
+
 KILLED = -9
+_HUNG_UP, _TERMINATED = -1, -15
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _PR_SET_PDEATHSIG = 1
 
@@ -38,6 +41,11 @@ class Worker(ABC):
 
     code: int | None = None
     """Its exit code, once it has ended. None if it was lost with its machine."""
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it ended by a signal that may have been somebody else's doing."""
+        return self.code in (KILLED, _HUNG_UP, _TERMINATED)
 
     @property
     def ending(self) -> str:
@@ -71,7 +79,12 @@ class LocalWorker(Worker):
     def __init__(self, job: bytes, payload: Path, gpu: str | None = None) -> None:
         """It sees `gpu` alone, so that the user's "cuda" and "cuda:0" mean that one."""
         environment = _ONE_THREAD | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
-        self._connection, self._process = _spawn(environment, os.getpid(), job, payload)
+        if multiprocessing.current_process().daemon:
+            raise WorkerError("a daemon process, such as one of a multiprocessing.Pool, cannot start workers")
+        try:
+            self._connection, self._process = _spawn(environment, os.getpid(), job, payload)
+        except OSError as error:
+            raise WorkerError(f"the system would not start another process ({error})") from error
         self._has_called = False
 
     def relay(self, reply: bytes) -> bytes | None:

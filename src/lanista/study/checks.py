@@ -49,15 +49,15 @@ def check_decision(name: str, decision: Decision) -> Decision:
     return decision
 
 
-def check_trials(trials: list[Trial], decisions: dict[str, Decision]) -> None:
-    """A column at a time, which is quick enough for a million."""
+def check_trials(trials: list[Trial], first: int, decisions: dict[str, Decision]) -> None:
+    """Some that should be numbered from `first`. A column at a time is quick, if they fit in the processor's cache."""
 
     def column(name: str) -> Any:
         return map(operator.attrgetter(name), trials)
 
     for name, kinds in _TYPES.items():
         _require(set(map(type, column(name))) <= kinds, f"a trial's {name}")
-    _require(list(column("number")) == list(range(len(trials))), "one of its trials")
+    _require(list(column("number")) == list(range(first, first + len(trials))), "one of its trials")
     _require(set(column("state")) <= set(typing.get_args(State)) - {"pending"}, "a trial's state")
     _require(set().union(*column("choices")) <= decisions.keys(), "one of its decisions")
     for name in ("metrics", "timings", "measures"):

@@ -88,9 +88,9 @@ class Crew:
         """Whether it was called in to isolate trials that have since been cleared."""
         return not self.is_isolating and not self._has_given_up and desk in self.desks[self._places() :]
 
-    def failed_to_start(self, desk: Desk, cause: str, will_recur: bool) -> None:
+    def failed_to_start(self, opened_at: float, cause: str, will_recur: bool) -> None:
         """Workers that started together count once, as one lost node ends many."""
-        if desk.opened_at > self._failed_at:
+        if opened_at > self._failed_at:
             self._failed_starts, self._failed_at = self._failed_starts + 1, time.monotonic()
         is_alone = not (self._is_required and self.ready)
         if is_alone and (self._failed_starts >= _MOST_FAILED_STARTS or (will_recur and not self._site.is_remote)):
@@ -165,5 +165,10 @@ class Crew:
         starting = len(self.desks) - self.ready
         for _ in range(min(self._places() - len(self.desks), self._ledger.queued - starting)):
             trains_here = self._is_task and not self.is_isolating
-            worker, gpu = self._site.start(self._parcel.path, [desk.gpu for desk in self.desks] + [None] * trains_here)
+            taken = [desk.gpu for desk in self.desks] + [None] * trains_here
+            try:
+                worker, gpu = self._site.start(self._parcel.path, taken)
+            except WorkerError as error:
+                self.failed_to_start(time.monotonic(), str(error), will_recur=not self.desks)
+                break
             self.desks.append(Desk(self, self._custody, worker, gpu))

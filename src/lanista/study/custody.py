@@ -16,20 +16,23 @@ from lanista.study.problem import Outlook, Report, Ticket
 
 _LOSS, _KILL, _CRASH = 1, 2, 4
 _ISOLATED, _GUILTY = 2, 6
-_KILLS = (KILLED, -15)
 
 
 class Custody:
     """Its methods are called under the ledger's lock."""
 
-    def __init__(self, ledger: Ledger, time_limit: float | None, may_plan: bool = False, has_gpus: bool = False):
-        """`has_gpus` says that each worker sees one of this machine's GPUs, and the search's process sees all."""
+    def __init__(self, ledger: Ledger, time_limit: float | None, may_plan: bool, has_gpus: bool, stays_home: bool):
+        """`has_gpus` says that each worker sees one of this machine's GPUs, and the search's process sees all.
+
+        With `stays_home`, a suspect goes to a worker only once the search has died with it alone.
+        """
         self.ledger, self.time_limit, self.may_plan, self.has_gpus = ledger, time_limit, may_plan, has_gpus
         self.has_killers = ledger.fact("has_killers") is True
         """Whether a candidate of this study has been found to kill its process."""
         stored = ledger.fact("suspects") or {}
         self.suspects = {n: _ISOLATED for n in map(int, stored) if not ledger.study.trials[n].has_ended}
         self.suspects |= {number: stored.get(str(number), _ISOLATED) for number in ledger.interrupted}
+        self._at_home = {number for number, points in self.suspects.items() if stays_home and points <= _ISOLATED}
         self._losses: dict[int, int] = {}
         self._cramped: set[int] = set()
         self.oversized: set[int] = set()
@@ -41,7 +44,7 @@ class Custody:
     @property
     def wants_isolation(self) -> bool:
         """Whether the search's own process should train nothing."""
-        return bool(self.suspects) or self.has_killers
+        return self.has_killers or not self._at_home.issuperset(self.suspects)
 
     def is_solitary(self, number: int) -> bool:
         return number in self.suspects or number in self._cramped or number in self.oversized
@@ -87,11 +90,12 @@ class Custody:
             self._cramped.discard(number)
             if self.suspects.pop(number, None):
                 self._save()
-        elif report.tensors is not None:
-            # It has come further, so a long trial may outlive any number of machines.
+        elif report.tensors is not None or report.state == "paused":
+            # It has come further, or left its process alive. So a long trial may outlive any number of machines.
             self._losses.pop(number, None)
-            if number in self.suspects:
+            if self.suspects.get(number, 0) > _ISOLATED:
                 self.suspects[number] = _ISOLATED
+                self._save()
         return outlook
 
     def _save(self) -> None:
@@ -125,7 +129,7 @@ class Hand:
             ):
                 return None
             while ticket := self._ledger.claim(most_running, self._admits):
-                # With no worker to be had, a suspect is charged beforehand, as nobody may be left to do it.
+                # In the search's own process, a suspect is charged beforehand, as nobody may be left to do it.
                 is_risky = self.is_driver and ticket.number in custody.suspects
                 if is_risky and custody.suspects[ticket.number] >= _GUILTY:
                     custody.convict(ticket.number, "The search's own process died three times while training it.")
@@ -176,7 +180,7 @@ class Hand:
     def lose(self, worker: Worker, was_overdue: bool) -> None:
         """Its process has ended, by itself or for passing the time limit."""
         custody, was_alone = self._custody, self.peak == 1
-        points = _LOSS if worker.code is None else _KILL if worker.code in _KILLS else _CRASH
+        points = _LOSS if worker.code is None else _KILL if worker.was_killed else _CRASH
         with self._ledger.changed:
             if self.held and not was_alone and (was_overdue or worker.code == KILLED):
                 custody.shrink(self, set(self.held))

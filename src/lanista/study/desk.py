@@ -79,7 +79,7 @@ class Desk:
         self._hand.note_compiling(is_compiling)
 
     def cannot_start(self, cause: str) -> None:
-        self._crew.failed_to_start(self, f"a worker could not load it ({cause})", will_recur=True)
+        self._crew.failed_to_start(self.opened_at, f"a worker could not load it ({cause})", will_recur=True)
         self.dismiss()
 
     def abort(self, failure: Failure) -> None:
@@ -105,7 +105,8 @@ class Desk:
             if self._is_closing or self._crew.is_closing or self._ledger.fatal:
                 return
             if not self.is_ready:
-                self._crew.failed_to_start(self, f"a worker {self._worker.ending} as it started", will_recur=False)
+                cause = f"a worker {self._worker.ending} as it started"
+                self._crew.failed_to_start(self.opened_at, cause, will_recur=False)
             self._hand.lose(self._worker, self._was_overdue)
         except BaseException as error:
             self._ledger.abort(error)

@@ -23,8 +23,6 @@ Callback = Callable[[Study, Trial], Any]
 MOST_FAILURES_BEFORE_A_SUCCESS = 500
 # An objective function this quick gains more from up-to-date proposals than from worker processes.
 _QUICK_SECONDS = 0.05
-# After the timeout and its grace, an epoch that has not ended in this long is given up.
-_SECONDS_FOR_AN_EPOCH = 10.0
 
 
 class Driver:
@@ -42,7 +40,8 @@ class Driver:
         self._callbacks, self._site = callbacks, site
         self._cores = 1 if site.is_remote else site.cores
         may_plan = feed is not None and problem.sharing is None
-        self._custody = Custody(ledger, time_limit, may_plan, site.has_gpus and not site.is_remote)
+        has_gpus = site.has_gpus and not site.is_remote
+        self._custody = Custody(ledger, time_limit, may_plan, has_gpus, stays_home=site.is_one_process)
         self._parcel = Parcel(problem, ledger.study.path)
         self._hand = Hand(self._custody, is_driver=True)
         self.report, self.outlook = self._hand.report, ledger.outlook
@@ -75,7 +74,7 @@ class Driver:
         with KernelThreads(self._cores) as threads:
             self._runner = runner = Runner(self._problem, self._feed, self, threads, self._cores)
             with Crew(self._site, self._parcel, self._custody, runner, total or math.inf) as self._crew:
-                while ledger.fatal is None and not self._is_out_of_time():
+                while ledger.fatal is None:
                     self._announce()
                     self._fill_queue(self._reserve())
                     self._crew.pack_if_wanted()
@@ -83,16 +82,6 @@ class Driver:
                         break
             if ledger.fatal is None:
                 self._announce()
-
-    def _is_out_of_time(self) -> bool:
-        ledger = self._ledger
-        if self._feed is None or not ledger.running or ledger.outlook().grace_left > -_SECONDS_FOR_AN_EPOCH:
-            return False
-        ledger.study.notes.append(
-            f"The timeout came in the middle of a long epoch, which {len(ledger.running)} trials will repeat. Give "
-            "a timeout that is longer than an epoch, or shorten epochs with steps_per_epoch."
-        )
-        return ledger.is_closed
 
     def claim(self) -> Ticket | None:
         if self._crew.is_isolating or (self._feed is None and self._crew.ready):

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lanista.errors import TrialError, UsageError
+from lanista.errors import TrialError, UsageError, WorkerError
 from lanista.exploration.stepwise import Recorded
 from lanista.runtime import payloads
 from lanista.runtime.devices import borrowed
 from lanista.runtime.failures import Failure
-from lanista.runtime.processes import KILLED, LocalWorker, job_of
+from lanista.runtime.processes import LocalWorker, job_of
 from lanista.space.choose import Choose
 from lanista.space.decisions import Answer, Decision, Trace
 from lanista.study.custody import Custody
@@ -81,7 +81,7 @@ class Scout:
                 return None
             self._dismiss()
             deaths += 1
-            if is_late.is_set() or deaths > (worker.code == KILLED):  # one kill may be somebody else's doing
+            if is_late.is_set() or deaths > worker.was_killed:  # one kill may be somebody else's doing
                 self._custody.note_killer()
                 return f"passed trial_timeout={self._limit:g} seconds" if is_late.is_set() else worker.ending
         return None
@@ -102,7 +102,7 @@ class Scout:
         for _ in range(2):
             if self._worker or self._has_given_up:
                 return self._worker
-            with contextlib.suppress(UsageError):
+            with contextlib.suppress(UsageError, WorkerError):
                 self._worker = LocalWorker(job_of(_scout), self._parcel.pack())
                 with _killing(self._worker, _SECONDS_TO_START):
                     if not self._worker.exchange(None):

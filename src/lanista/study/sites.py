@@ -48,6 +48,8 @@ class Machine:
 
     def __init__(self, device: torch.device, workers: int | None) -> None:
         self._device, self.cores = device, workers or core_count()
+        self.is_one_process = workers == 1
+        """Whether the user has asked for that, and so may count on the side effects of their code."""
         self._gpus: list[str | None] = [*spare_gpus(device), None]
         """None stands for this process's own device."""
         self.has_gpus = len(self._gpus) > 1
@@ -71,7 +73,7 @@ class Machine:
 class Cluster:
     """A worker for each GPU, if the cluster has any, and otherwise for each core."""
 
-    is_remote, patience = True, 0.0
+    is_remote, is_one_process, patience = True, False, 0.0
 
     def __init__(self, device: Any, workers: int | None) -> None:
         self._device, self._workers, self._surveyed_at = _cluster_device(device), workers, -math.inf

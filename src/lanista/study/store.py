@@ -99,14 +99,15 @@ def _contents(database: sqlite3.Connection) -> Contents | None:
     }
     trials: list[Trial] = []
     texts = database.execute("SELECT json FROM trials ORDER BY number")
-    while some := texts.fetchmany(1000):  # together they parse faster, and share their keys
+    while some := texts.fetchmany(500):  # together they parse faster, and share their keys
+        first = len(trials)
         for row in json.loads(f"[{','.join(text for (text,) in some)}]"):
             row["choices"] = _decode(row["choices"])
             trials.append(Trial(**row))
+        check_trials(trials[first:], first, decisions)
     if not (facts or trials):
         return None
     check_facts(facts, len(trials))
-    check_trials(trials, decisions)
     return Contents(facts, decisions, trials)
 
 
