@@ -21,6 +21,7 @@ from torch import nn
 import lanista
 from lanista.strategies import Grid, Halving
 from lanista.study import proposer
+from lanista.study.ledger import Ledger
 from lanista.training import saving
 
 
@@ -128,6 +129,20 @@ def test_a_search_in_a_daemon_process_runs_there_alone(monkeypatch):
     assert study.summary == "6 complete" and "because a daemon process" in study.notes[0]
     with pytest.raises(lanista.UsageError, match="but a daemon process"):
         toys.search(trials=2, trial_timeout=60)
+
+
+def test_a_resumed_search_that_cannot_travel_still_finds_duplicates():
+    def run(report=None):
+        def space(choose, lock=threading.Lock()):  # noqa: B008
+            choose.int("unused", 0, 99)
+            return nn.Linear(4, 3)
+
+        Ledger.report = report or Ledger.report
+        toys.search(space, trials=12, workers=2, path="run")
+
+    assert warm.run(lambda: run(lambda *_: out_of_memory()), spares=0) < 0
+    assert warm.run(run, spares=0) == 0
+    assert sum(trial.duplicate_of is None for trial in lanista.load("run").trials) == 1
 
 
 def test_a_killer_that_cannot_travel_to_a_worker_is_failed_in_the_end():

@@ -66,8 +66,9 @@ class Scout:
         bare = Trial(trial.number, trial.choices, "running", measures=trial.measures)
         if trial.number not in self._deadly and self._send((bare, batch_size), None):
             self._deadly.add(trial.number)
-        # With no scout to send, it is safer to train a duplicate twice.
-        return trial.number not in self._deadly and not self._has_given_up
+        # With no scout to send, it is safer to train a duplicate twice. An interrupted trial is too little reason.
+        is_feared = self._has_given_up and (self._is_wary or self._custody.has_killers)
+        return trial.number not in self._deadly and not is_feared
 
     def _send(self, order: Any, answer: Any) -> str | None:
         """How the scout ended, if it did not come back."""
