@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,10 +27,10 @@ from lanista.supernet.bank import Cut
 from lanista.supernet.calibration import calibrating, live_norms
 from lanista.supernet.net import Candidate, Supernet
 from lanista.supernet.partition import Partition
-from lanista.training.batches import Chunk, Table
+from lanista.training.batches import Chunk
 from lanista.training.feed import Reader
 from lanista.training.learner import Work
-from lanista.training.sources import Examples
+from lanista.training.sources import as_source, batches_in
 from lanista.training.task import Task
 
 Batch = tuple[Chunk, int]
@@ -253,9 +253,5 @@ def refuse(decision: Decision) -> Any:
 
 
 def _count_batches(task: Task, batch_size: int) -> int | None:
-    source = Reader(task.train, "train", 0, shuffle=False).source
-    if isinstance(source, Table | Examples):
-        return math.ceil(len(source) / batch_size)
-    with contextlib.suppress(TypeError):  # a loader over a stream
-        return len(task.train) if isinstance(task.train, Sized) else None
-    return None
+    batches = batches_in(as_source(task.train, "train"), batch_size)
+    return None if batches == math.inf else math.ceil(batches)

@@ -66,13 +66,10 @@ class PlanLearner(RankLearner):
                 Studio(self, backends.device), may_split_norms, min(device.memory for device in plan.cluster.devices)
             )
         self._part_size, self._is_restored = 0, False
-        self._running: Any = None
+        self._is_running = False
+        """Whether it has its mail, weights and executor, which need the first batch's script."""
         self._surroundings = contextlib.ExitStack()
         self._losses: list[tuple[Tensor, int]] = []
-
-    @property
-    def executor(self) -> Executor:
-        return self._running[2]
 
     def take_step(self, batch: Any, rows: int) -> None:
         self._submit(batch, self.step_key(), rows, lambda loss: self._losses.append((loss, rows)))
@@ -81,7 +78,7 @@ class PlanLearner(RankLearner):
 
     def settle(self) -> None:
         """Finish all that is in flight."""
-        if self._running is not None:
+        if self._is_running:
             self.executor.drain()
             self.executor.restart()
             self._count_losses()
@@ -136,28 +133,21 @@ class PlanLearner(RankLearner):
         return stored_bytes([held, kept_by(self.model), list(self.optimizer.state.values())]) + self._mail.ring_bytes
 
     def conclude(self) -> None:
-        if self._running is not None:
+        if self._is_running:
             self._weights.collect(with_state=False)
         start_alike(self.model, self.group)
 
     def close(self) -> None:
-        if self._running is not None:
+        if self._is_running:
             self.executor.close()
             self._mail.close(cancel=not self.finished)
-            self._running = None
+            self._is_running = False
+            del self.executor, self._weights, self._mail
         self.optimizer.state.clear()
         self._surroundings.close()
         if self.group.rank == 0 or not self.group.is_launched:
             for tensor in (*self._parameters, *kept_by(self.model)):
                 tensor.data = tensor.data.to(CPU, copy=not tensor.untyped_storage().resizable())
-
-    @property
-    def _mail(self) -> Mail:
-        return self._running[0]
-
-    @property
-    def _weights(self) -> Weights:
-        return self._running[1]
 
     def _train(self, chunk: Chunk, first: int = 0) -> Work:
         for step in range(first, chunk.steps):
@@ -209,7 +199,7 @@ class PlanLearner(RankLearner):
                 use_fastest_kernels(recording.graph)
         script.cut(self._stage_of, len(plan.stages))
         uses, changing = self._uses_of(script), script.recordings[script.counts[0]].changing
-        is_first = self._running is None
+        is_first = not self._is_running
         if is_first:
             self._start(script)
         outline: list[Any] = [(one.stage, len(one.nodes)) for segments in script.segments.values() for one in segments]
@@ -248,9 +238,11 @@ class PlanLearner(RankLearner):
             self._surroundings.enter_context(keeping_freed_memory())
         segments = script.segments[script.counts[0]]
         largest = max(sum(value.nbytes for value in values) for one in segments for values in one.exports.values())
-        mail = Mail(self.group, min(_LEAST_RING + 2 * largest, _MOST_RING), self._timeout)
-        weights = Weights(self, mail, self._device, self._table.delays(len(script.counts)), bool(self.backends.fuse))
-        self._running = mail, weights, Executor(self.plan, mail, weights, self._device)
+        self._mail: Mail = Mail(self.group, min(_LEAST_RING + 2 * largest, _MOST_RING), self._timeout)
+        delays = self._table.delays(len(script.counts))
+        self._weights: Weights = Weights(self, self._mail, self._device, delays, bool(self.backends.fuse))
+        self.executor: Executor = Executor(self.plan, self._mail, self._weights, self._device)
+        self._is_running = True
 
     def _tell_obstacle(self) -> None:
         if self._scripts.obstacle and "split" not in self.reasons:

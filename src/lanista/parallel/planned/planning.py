@@ -41,11 +41,8 @@ class Subject:
     """A model's training step, to be profiled on `device`. Unless it is estimated, that takes little memory."""
 
     def __init__(self, step: Step, device: torch.device, meta: bool | None = None, flops: float | None = None) -> None:
-        self.step, self._device, self._meta = (
-            dataclasses.replace(step, engines=Engines(use_fastest_kernels, Updater)),
-            device,
-            meta,
-        )
+        self.step = dataclasses.replace(step, engines=Engines(use_fastest_kernels, Updater))
+        self._device, self._meta = device, meta
         self._flops = None if flops is None else amount("flops", flops, positive=True)
         self._profiles: dict[tuple[int, int], Profile] = {}
 
@@ -100,9 +97,8 @@ class Subject:
         if self._sample is None:
             return 4 * stored_bytes(list(self.step.model.parameters()))
         sample, rows = self._sample, math.ceil(self.step.size / replicas) / (self._sample.batch_size or 1)
-        fixed = sum(part.resident(1) for part in (*sample.nodes, *sample.ties)) + sample.total("trained") * (
-            replicas > 1
-        )
+        buckets = sample.total("trained") * (replicas > 1)
+        fixed = sum(part.resident(1) for part in (*sample.nodes, *sample.ties)) + buckets
         return fixed + rows * (sample.total("kept") + 2 * max(node.output for node in sample.nodes))
 
     @functools.cached_property
@@ -136,31 +132,38 @@ class Subject:
         elif roles.gathered and schedule == "flush":
             options["schedule"], notes = "gpipe", ["The loss needs the whole batch, so all forward passes come first."]
         options |= {"replicate": False} if by_rule else {}
-        # A profile takes as long as several steps on its rows. So from a likely count it goes on while that helps.
-        start = next((place for place, count in enumerate(counts) if count >= 4 * devices), len(counts) - 1)
-        plans, failure, seconds = list[Plan](), None, time_limit / min(3, len(counts))
-        for direction in counts[start:], counts[:start][::-1]:
-            for count in direction:
-                if plans and (by_rule or count > 8 * devices):
-                    break
-                try:
-                    profile = self.profile(-(-size // count), devices)
-                    plans.append(self._solved(profile, cluster, microbatches=count, time_limit=seconds, **options))
-                except NoFit as error:
-                    failure = failure if count < counts[start] else error
-                    if count < counts[start]:
-                        break
-                if plans and self._cost(plans[-1]) > min(map(self._cost, plans)):
-                    break
-            if not plans or min(plans, key=self._cost) is not plans[0]:
-                break
-        if not plans:
-            assert failure is not None
+        try:
+            best = self._best_of(counts, cluster, by_rule, time_limit=time_limit / min(3, len(counts)), **options)
+        except NoFit as failure:
             failure.args = (" ".join([str(failure), *notes]),)
-            raise failure
-        best = min(plans, key=self._cost)
+            raise
         kept = (note for note in best.notes if _NORM_NOTE not in notes or note != BATCH_NORM_NOTE)
         return dataclasses.replace(best, notes=(*notes, *kept))
+
+    def _best_of(self, counts: list[int], cluster: Cluster, takes_first: bool, **options: Any) -> Plan:
+        """A profile takes as long as several steps on its rows. So from a likely count it goes on while that helps."""
+        devices = len(cluster.devices)
+
+        def plan_at(place: int) -> Plan:
+            profile = self.profile(math.ceil(self.step.size / counts[place]), devices)
+            return self._solved(profile, cluster, microbatches=counts[place], **options)
+
+        likely = start = next((place for place, count in enumerate(counts) if count >= 4 * devices), len(counts) - 1)
+        while True:
+            try:
+                best = first = plan_at(start)
+                break
+            except NoFit:
+                if (start := start + 1) == len(counts):
+                    raise
+        more = [place for place in range(start + 1, len(counts)) if counts[place] <= 8 * devices]
+        for places in () if takes_first else (more, range(start)[::-1] if start == likely else ()):
+            with contextlib.suppress(NoFit):
+                for plan in map(plan_at, places if best is first else ()):
+                    if self._cost(plan) > self._cost(best):
+                        break
+                    best = plan
+        return best
 
     def _solved(self, profile: Profile, cluster: Cluster, **options: Any) -> Plan:
         plans = [solve(profile, cluster, **options)]
