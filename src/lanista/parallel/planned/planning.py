@@ -168,8 +168,9 @@ class Subject:
     def _solved(self, profile: Profile, cluster: Cluster, **options: Any) -> Plan:
         plans = [solve(profile, cluster, **options)]
         if self._device.type == "cpu" and options.get("schedule", "flush") == "flush":
-            with contextlib.suppress(NoFit):  # it has the fewest transfers
-                plans.append(solve(profile, cluster, **dict(options, schedule="zero-bubble")))
+            options["schedule"] = "zero-bubble"  # it has the fewest transfers
+            with contextlib.suppress(NoFit):
+                plans.append(solve(profile, cluster, **options))
         return min(plans, key=self._cost)
 
     def _cost(self, plan: Plan) -> float:
