@@ -72,7 +72,7 @@ def test_by_rule_a_proposal_knows_the_same_however_the_search_is_cut_or_shared(s
 
 
 def test_a_quick_objective_function_is_proposed_for_one_trial_at_a_time(monkeypatch):
-    monkeypatch.setattr("lanista.study.search.core_count", lambda: 4)
+    monkeypatch.setattr("lanista.study.sites.core_count", lambda: 4)
     toys.search(line, lambda x, trial: x, strategy=(climber := Climber()), trials=12, workers=None)
     assert all(climber.knew[number] == number for number in range(6, 12))
 
