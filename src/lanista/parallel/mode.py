@@ -123,9 +123,17 @@ class RankLearner(Learner):
         self.group, self.backends = group, backends
         self._places: list[int] = []
 
+    def settle(self) -> None:
+        """Finish any updates that are in flight, so that scores and checkpoints are of weights that have them all."""
+
     def begin_evaluation(self) -> None:
+        self.settle()
         super().begin_evaluation()
         self._places = []
+
+    def end_epoch(self) -> None:
+        self.settle()
+        super().end_epoch()
 
     def _predict(self, chunk: Chunk, first: int = 0) -> Work:
         """The ranks take whole batches in turn."""

@@ -74,19 +74,10 @@ class PushingLearner(SplitLearner):
             else:
                 weight.detach().copy_(value)  # cuDNN wants a recurrent layer's weights left where it put them
 
-    def _catch_up(self) -> None:
-        """Scores and checkpoints are of weights with every update."""
+    def settle(self) -> None:
         if self._store.staleness:
             self._store.flush()
             self._pull()
-
-    def begin_evaluation(self) -> None:
-        self._catch_up()
-        super().begin_evaluation()
-
-    def end_epoch(self) -> None:
-        self._catch_up()
-        super().end_epoch()
 
     def checkpoint(self) -> dict[str, Any]:
         mine = map_tensors(torch.Tensor.cpu, {key: state for key, state in self._server.states.items() if state})

@@ -70,9 +70,9 @@ def measure(
     if not isinstance(plan, Plan) or not isinstance(task, Task):
         raise UsageError(f"Expected a Task and a Plan, not {type(task).__name__} and {type(plan).__name__}.")
     with _undoing(subject := subject_of(model, task, choices)):
-        plan = Planned.of(plan).plan
-        work = functools.partial(measure_plan, plan, subject.step)
-        return Planned.of(plan).run(work, Backends(True, False, device_for(model, device)))
+        mode = Planned.of(plan)
+        work = functools.partial(measure_plan, mode.plan, subject.step)
+        return mode.run(work, Backends(True, False, device_for(model, device)))
 
 
 def cluster_of(cluster: Any) -> Cluster:

@@ -118,19 +118,18 @@ class Executor:
         job.actions[kind] = self._agenda.add(Action(job.rank, start, run, expects), after)
 
     def _add_forward(self, job: _Job, script: Script, deliver: Callable[[Any], None]) -> None:
-        weights, is_finale = self._weights, job.segment is script.finale
+        weights = self._weights
         after = [source.actions["forward"] for source in job.sources]
         for owner in {weights.owners[weight] for weight in job.segment.stored if weight in weights.owners}:
             after += filter(None, [self._updates.get((job.rank, owner, job.step - 1 - weights.delays[owner]))])
-        start = self._table.end("backward", job.stage - 1, job.number) if is_finale else None
-        start = self._table.start("forward", job.stage, job.number) if start is None else start
-        run = (
-            functools.partial(self._finale, job, script, deliver)
-            if is_finale
-            else functools.partial(self._forward, job, script)
-        )
+        if job.segment is script.finale:
+            start = AT_ONCE if script.gathers else self._table.end("backward", job.stage - 1, job.number)
+            run = functools.partial(self._finale, job, script, deliver)
+        else:
+            start = self._table.start("forward", job.stage, job.number)
+            run = functools.partial(self._forward, job, script)
         expects = [(source.rank, source.label("send", job)) for source in job.sources]
-        self._add(job, "forward", AT_ONCE if is_finale and script.gathers else start, run, after, expects)
+        self._add(job, "forward", start, run, after, expects)
 
     def _add_backward(self, job: _Job, script: Script) -> None:
         table, stage, number = self._table, job.stage, job.number

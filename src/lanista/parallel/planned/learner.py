@@ -77,20 +77,11 @@ class PlanLearner(RankLearner):
         self.schedule_step()
 
     def settle(self) -> None:
-        """Finish all that is in flight."""
         if self._is_running:
             self.executor.drain()
             self.executor.restart()
             self._count_losses()
             self._weights.share_buffers()
-
-    def begin_evaluation(self) -> None:
-        self.settle()
-        super().begin_evaluation()
-
-    def end_epoch(self) -> None:
-        self.settle()
-        super().end_epoch()
 
     def scores(self) -> dict[str, float]:
         last = self.executor.last_rank

@@ -59,18 +59,19 @@ class Measurement:
 def time_alone(step: Step, backends: Backends) -> float:
     """The ms of a step."""
     with borrowed(backends.device), KernelThreads(1) as threads:
-        return _step_time(backends.learner(copy_model(step.model), step.task, step.choose, 0, threads), step, max)
+        learner = backends.learner(copy_model(step.model), step.task, step.choose, 0, threads)
+        return _step_time(learner, step, Group(0, [0]))
 
 
 def time_mode(mode: Parallel, step: Step, group: Group, backends: Backends) -> float:
     with borrowed(backends.device), contextlib.closing(_learner(mode, step, group, backends)) as learner:
-        return _step_time(learner, step, lambda own: max(group.gather_objects(own[0])))
+        return _step_time(learner, step, group)
 
 
 def measure_plan(plan: Plan, step: Step, group: Group, backends: Backends) -> Measurement:
     with borrowed(backends.device), contextlib.closing(_learner(Planned.of(plan), step, group, backends)) as learner:
         assert isinstance(learner, PlanLearner)
-        step_time = _step_time(learner, step, lambda own: max(group.gather_objects(own[0])))
+        step_time = _step_time(learner, step, group)
         log = learner.executor.log = list[Operation]()
         group.barrier()
         start = now(backends.device)
@@ -112,13 +113,17 @@ def _learner(mode: Parallel, step: Step, group: Group, backends: Backends) -> An
     return mode.learner(group, model, step.task, step.choose, 0, backends)
 
 
-def _step_time(learner: Learner, step: Step, agreed: Callable[[list[float]], float]) -> float:
-    """The median of a few rounds, after one to warm up. `agreed` makes one figure of all the ranks' own."""
+def _step_time(learner: Learner, step: Step, group: Group) -> float:
+    """The median of a few rounds, after one to warm up."""
+
+    def slowest(count: int) -> float:
+        return max(group.gather_objects(_take(learner, step, count)))
+
     learner.begin_epoch()
     _take(learner, step, 2)
     is_stale = isinstance(learner, PlanLearner) and learner.plan.stale_weights
-    count = max(1 + 15 * is_stale, min(200, round(1e3 * _SECONDS / _ROUNDS / agreed([_take(learner, step, 1)]))))
-    return statistics.median(agreed([_take(learner, step, count)]) for _ in range(_ROUNDS))
+    count = max(1 + 15 * is_stale, min(200, round(1e3 * _SECONDS / _ROUNDS / slowest(1))))
+    return statistics.median(slowest(count) for _ in range(_ROUNDS))
 
 
 def _take(learner: Learner, step: Step, count: int) -> float:
