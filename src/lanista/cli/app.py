@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from lanista.errors import LanistaError
+from lanista.runtime.startup import collect_rarely, importing
 
 app = typer.Typer(
     help="Exploratory training for PyTorch.",
@@ -46,7 +47,6 @@ def show(
 ) -> None:
     """Print a study: its leaderboard, its failures, and what ran unfused and why."""
     from lanista.cli.show import print_json, print_study, study_as_dict
-    from lanista.runtime.startup import importing
     from lanista.study.study import load
 
     with importing():  # the garbage collector would scan a large study again and again
@@ -214,6 +214,7 @@ def place(
 
 
 def main() -> None:
+    collect_rarely()
     try:
         app()
     except LanistaError as error:

@@ -1,5 +1,6 @@
 """Trimming the fixed costs of a first search in a process, which can exceed all its training."""
 
+import atexit
 import contextlib
 import gc
 import random
@@ -66,6 +67,12 @@ def sparing_old_objects(seconds: float = 15.0) -> Iterator[None]:
     finally:
         timer.cancel()
         end()
+
+
+def collect_rarely() -> None:
+    """For a process that is all ours. Scanning PyTorch's objects, as they load and at exit, is a third of a command."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def uncompiled() -> contextlib.AbstractContextManager[None]:
