@@ -17,7 +17,7 @@ from torch import nn
 import lanista
 from lanista.strategies import Evolution, Halving, InheritedWeights, Random
 from lanista.study.ledger import Ledger
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 
 TRIALS, EPOCHS = 12, 4
 FAULTS = ("kill the driver", "kill a worker", "kill all", "Ctrl-C")
@@ -141,7 +141,7 @@ def _check_folder(finished_before):
     finished = {one.number: (one.choices, one.metrics, one.history, one.seconds) for one in trials if one.has_ended}
     assert finished.items() >= finished_before.items() and finished.keys() >= set(_noted("run.ended")), "work was lost"
     for file in Path("run").glob("*.safetensors"):
-        saving.unpack(file.read_bytes(), file.parent)  # it raises if the file is torn
+        tensor_files.unpack(file.read_bytes(), file.parent)  # it raises if the file is torn
     assert all(Path(f"run/weights-{trial.number}.safetensors").exists() for trial in trials if trial.has_weights)
     return finished
 

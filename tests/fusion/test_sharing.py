@@ -15,7 +15,7 @@ from lanista.fusion.shared.learner import SharingLearner
 from lanista.graph.contents import original_of
 from lanista.space.build import build
 from lanista.strategies import Grid
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 
 
 class Encoder(nn.Module):
@@ -348,6 +348,6 @@ def test_an_encoder_that_only_some_batch_sizes_train_is_trained(size):
 def test_saving_a_frozen_weight_leaves_it_shared():
     encoder = Encoder()
     saved, training = (build(lambda choose: Classifier(encoder, 4), {}, 0) for _ in range(2))
-    packed = saving.pack(saving.model_state(saved), frozen_apart=True)
+    packed = tensor_files.pack(saving.model_state(saved), frozen_apart=True)
     assert [len(packed.frozen_file(name)) > 80_000 for name in packed.frozen] == [True]
     assert original_of(training.encoder.layers[2].weight) is not None

@@ -244,7 +244,7 @@ def test_a_killed_worker_ends_the_run_which_resumes_on_another_number(tmp_path, 
     with pytest.raises(lanista.WorkerError, match="Rank 1 was killed"):
         lanista.train(normed(), task, parallel=ModelAveraging(2, 2), path=path)
     assert time.time() - float(killed.read_text()) < 10
-    saved = lanista.training.saving.unpack((path / "checkpoint.safetensors").read_bytes())
+    saved = lanista.training.tensor_files.unpack((path / "checkpoint.safetensors").read_bytes())
     assert saved["model"]["weights"].keys() == twin.state_dict().keys() and len(saved["history"]) == 1
     monkeypatch.setenv("PARENT", "")
     with pytest.raises(lanista.UsageError, match="parallel"):

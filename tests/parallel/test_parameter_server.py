@@ -13,7 +13,7 @@ from torch import nn
 
 import lanista
 from lanista.parallel import ParameterServer
-from lanista.training import saving
+from lanista.training import tensor_files
 
 BATCHES = list(zip(*(part.split(7) for part in toys.blobs(35, dtype=torch.float64)), strict=True))
 
@@ -161,12 +161,12 @@ def test_a_failed_worker_ends_the_run_which_resumes_on_fewer(staleness, fault, e
         lanista.train(*ordered(scheduler=scheduler), parallel=parallel, path=tmp_path / "run")
     assert time.time() - (tmp_path / "failed").stat().st_mtime < 10
     file = tmp_path / "run" / "checkpoint.safetensors"
-    assert len(saving.unpack(file.read_bytes())["history"]) == 1
+    assert len(tensor_files.unpack(file.read_bytes())["history"]) == 1
     monkeypatch.setenv("PARENT", "")
     with pytest.raises(lanista.UsageError, match="parallel"):
         assert_equals_its_simulation(ParameterServer(1, staleness=1), file.parent, scheduler=scheduler)
     optimizer = assert_equals_its_simulation(resumed, file.parent, scheduler=scheduler)
-    saved = saving.unpack(file.read_bytes())
+    saved = tensor_files.unpack(file.read_bytes())
     assert list(saved["model"]["weights"]) == list(ordered()[0].state_dict())
     torch.testing.assert_close(saved["optimizer"]["state"], optimizer.state_dict()["state"])
 

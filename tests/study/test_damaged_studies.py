@@ -17,7 +17,7 @@ import lanista
 from lanista.cli.show import print_json, print_study, study_as_dict
 from lanista.strategies import Evolution, Halving
 from lanista.study.trainee import Trainee
-from lanista.training import saving
+from lanista.training import tensor_files
 
 
 def space(choose):
@@ -90,7 +90,7 @@ def test_an_edited_header_of_weights(original, data):
     files = [*fresh_copy(original).glob("checkpoint-*"), Path(f"run/weights-{best}.safetensors")]
     file = data.draw(st.sampled_from(files))
     with file.open("rb") as opened:
-        header = saving._header(opened)
+        header = tensor_files._header(opened)
     header["tree"] = json.dumps(damage.edited(data, json.loads(header["tree"])))
     file.write_bytes(safetensors.torch.save(safetensors.torch.load(file.read_bytes()), header))
     use_in_every_way(original)

@@ -16,7 +16,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from lanista.graph.composites import SPELT_OUT, drops_out
-from lanista.graph.contents import stamp
+from lanista.graph.contents import memory_of, stamp
 from lanista.graph.custom import CustomCall
 from lanista.graph.graph import Graph, Node, Value, leaves, needed_for, substitute
 
@@ -54,8 +54,8 @@ def _generator_state() -> bytes:
 
 
 def _views(results: list[Tensor], operands: list[Tensor]) -> dict[int, int]:
-    places = {tensor.untyped_storage()._cdata: index for index, tensor in enumerate(operands)}
-    memories = (tensor.untyped_storage()._cdata for tensor in results)
+    places = {memory_of(tensor): index for index, tensor in enumerate(operands)}
+    memories = (memory_of(tensor) for tensor in results)
     return {index: places[memory] for index, memory in enumerate(memories) if memory in places}
 
 
@@ -208,7 +208,7 @@ class Recorder(TorchFunctionMode):
         return self._is_versatile and node.name == "bool"
 
     def _is_stored(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage()._cdata in self._stored_memory
+        return memory_of(tensor) in self._stored_memory
 
     def _define(self, tensor: Tensor, constant: bool = False) -> Value:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
@@ -237,7 +237,7 @@ class Recorder(TorchFunctionMode):
             return Value((), torch.float32, False)
         value = self._define(tensor)
         value.tensor = tensor
-        self._stored_memory.add(tensor.untyped_storage()._cdata)
+        self._stored_memory.add(memory_of(tensor))
         return value
 
     def _refuse(self, reason: str) -> None:

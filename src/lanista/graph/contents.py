@@ -14,6 +14,11 @@ SHARED_BYTES = 2**16
 """Smaller weights are not worth sharing."""
 
 
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage, while it lives. Asking for an address would count as a write."""
+    return tensor.untyped_storage()._cdata
+
+
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """Changes when a tensor's contents do. The version alone misses batch norm's writes and those to `.data`."""
     if original := original_of(tensor):

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from lanista.graph.bytecode import is_library_file, is_library_module, summarise
+from lanista.graph.contents import memory_of
 
 _PLAIN = {type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size}
 _TABLES = {dict, collections.OrderedDict, set}
@@ -217,7 +218,7 @@ class PythonState(Reachable):
         if type(array) not in (Tensor, nn.Parameter) or array.layout != torch.strided:
             return id(array)
         hooked = bool(array._backward_hooks or array._post_accumulate_grad_hooks)
-        return id(array), array.untyped_storage()._cdata, array.storage_offset(), array.requires_grad, hooked
+        return id(array), memory_of(array), array.storage_offset(), array.requires_grad, hooked
 
     def _generator(self, generator: Any) -> Any:
         if isinstance(generator, random.SystemRandom | types.GeneratorType):

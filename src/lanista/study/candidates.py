@@ -12,7 +12,7 @@ from lanista.space.build import Builder, build
 from lanista.space.choose import Choose
 from lanista.study.problem import Problem, Ticket
 from lanista.study.transfer.weights import inherit
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 from lanista.training.batches import Chunk, TableChunk
 from lanista.training.learner import Predictor
 from lanista.training.measures import forward_on
@@ -60,8 +60,8 @@ def tried_on(space: Any, task: Any, sample: Chunk, choose: Choose) -> Builder:
 
 
 def load_weights(model: nn.Module, file: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> None:
-    with saving.reporting_damage():
-        saving.load_model_state(model.cpu(), saving.unpack(read(file), file.parent, read))
+    with tensor_files.reporting_damage():
+        saving.load_model_state(model.cpu(), tensor_files.unpack(read(file), file.parent, read))
 
 
 def borrow(model: nn.Module, original: nn.Module, names: dict[str, str]) -> None:

@@ -17,8 +17,8 @@ from lanista.study.custody import Custody, Hand
 from lanista.study.problem import Outlook, Problem, Report, Ticket
 from lanista.study.runner import Runner
 from lanista.training.feed import Feed
-from lanista.training.saving import Packed
 from lanista.training.task import Task
+from lanista.training.tensor_files import Packed
 
 if TYPE_CHECKING:
     from lanista.study.crew import Crew

@@ -12,7 +12,7 @@ from lanista.errors import TrialError, UsageError
 from lanista.study import candidates
 from lanista.study.criteria import VIOLATION, check_among
 from lanista.study.problem import Objective, Outlook, Problem, Report, Ticket
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 from lanista.training.measures import count_parameters
 
 _SECONDS_BETWEEN_ASKS = 0.01
@@ -75,7 +75,7 @@ class RunningTrial:
         report = self._news()
         report.state, report.metrics, report.violation = "complete", metrics, criteria.violation(metrics)
         if is_module:
-            report.tensors = saving.pack(saving.model_state(candidate), frozen_apart=True)
+            report.tensors = tensor_files.pack(saving.model_state(candidate), frozen_apart=True)
         return report
 
     def _leave(self, report: Report) -> None:

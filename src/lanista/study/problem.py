@@ -16,8 +16,8 @@ from lanista.study.criteria import Criteria
 from lanista.study.goal import Goal
 from lanista.study.trial import State
 from lanista.supernet.settings import Differentiable, SharedWeights
-from lanista.training.saving import Packed
 from lanista.training.task import Task
+from lanista.training.tensor_files import Packed
 
 Objective = Callable[[Any, Any], Any]
 Verdict = Literal["go", "stop", "wait", "pause"]

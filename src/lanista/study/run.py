@@ -16,7 +16,7 @@ from lanista.runtime.collectives.group import Group
 from lanista.runtime.threads import finish
 from lanista.study.fingerprint import Fingerprint, refusal, task_parts
 from lanista.study.folder import write_whole, writing_to
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 from lanista.training.feed import Feed
 from lanista.training.learner import Learner
 from lanista.training.loop import fit
@@ -78,7 +78,7 @@ class Run:
     def _save(self, file: Path) -> None:
         state = self._keeper.checkpoint()
         if self._group.rank == 0:
-            write_whole(file, functools.partial(saving.write, state | self._identity()))
+            write_whole(file, functools.partial(tensor_files.write, state | self._identity()))
 
     def _earlier_state(self, file: Path, choices: Mapping[str, Any]) -> dict[str, Any] | None:
         learner = self.learner
@@ -88,7 +88,7 @@ class Run:
         self._fingerprint = Fingerprint(task_parts(learner.task) | settings | method)
         if not file.exists():
             return None
-        state = saving.unpack(file)
+        state = tensor_files.unpack(file)
         self._drifting = state["drifting"]
         if changes := self._fingerprint.changes(state["fingerprint"], self._drifting):
             raise refusal(file.parent, changes, f"Undo the change, use another path, or delete {file}.")

@@ -9,7 +9,7 @@ from lanista.study import briefing
 from lanista.study.driver import Driver
 from lanista.study.problem import Report, Ticket
 from lanista.supernet.scoring import Scored, Scorer
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 
 _LARGEST_COHORT, _COHORT_BYTES = 512, 2**30
 
@@ -60,5 +60,5 @@ class ScoringDriver(Driver):
         if error:
             return report.failed(error)
         report.history = [{"epoch": 1, **report.metrics}]
-        report.tensors = saving.Deferred(lambda: saving.model_state(model()))
+        report.tensors = tensor_files.Deferred(lambda: saving.model_state(model()))
         return report

@@ -21,11 +21,9 @@ from lanista.runtime.collectives.group import Group
 from lanista.runtime.devices import borrowed, device_for, device_of
 from lanista.runtime.ray_cluster import Backend, checked_backend
 from lanista.runtime.threads import KernelThreads, finish
-from lanista.space.choose import Choose
-from lanista.space.decisions import Decision
 from lanista.study.folder import PathLike, absolute
+from lanista.study.given_choices import choices_for, choose_from
 from lanista.study.run import Run
-from lanista.training import saving
 from lanista.training.feed import Feed, Reader
 from lanista.training.learner import Learner, Predictor
 from lanista.training.sources import as_source, batches_in
@@ -69,7 +67,7 @@ def train(
     seed, home = whole_number("seed", seed, 0), device_of(model)
     backends = Backends(fuse, deterministic, device_for(model, device), checked_backend(backend))
     file = None if path is None else absolute(path) / CHECKPOINT
-    job = _Job(model, task, seed, dict(_given(model, choices)), backends, file)
+    job = _Job(model, task, seed, dict(choices_for(model, choices)), backends, file)
     try:
         mode = job.chosen_by(parallel) if isinstance(parallel, Auto) else parallel
         learner = job.alone() if mode is None else mode.run(functools.partial(job.as_rank, mode), backends)
@@ -95,7 +93,7 @@ def evaluate(
     if data is None and task.valid is None:
         raise UsageError("The Task has no validation data, so give the data to score: evaluate(model, task, data).")
     reader = Reader(task.valid if data is None else data, "data", whole_number("seed", seed, 0), shuffle=False)
-    predictor = Predictor(model, task, _choose(_given(model, choices)), seed, None)
+    predictor = Predictor(model, task, choose_from(choices_for(model, choices)), seed, None)
     modes = {module: module.training for module in model.modules()}
     with borrowed(predictor.placement.device):
         try:
@@ -115,22 +113,6 @@ def _check(model: Any, task: Any) -> None:
         raise UsageError(f"Expected an nn.Module and a Task, not {type(model).__name__} and {type(task).__name__}.")
 
 
-def _given(model: nn.Module, choices: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    return saving.CHOICES.get(model, {}) if choices is None else choices
-
-
-def _choose(given: Mapping[str, Any]) -> Choose:
-    def answer(decision: Decision) -> Any:
-        if decision.name not in given:
-            raise UsageError(
-                f"The task asks for choice {decision.name!r} ({decision}), and there is no search to decide it. "
-                f"Pass choices={{{decision.name!r}: ...}}, or choices=trial.choices."
-            )
-        return given[decision.name]
-
-    return Choose(answer)
-
-
 @dataclass
 class _Job:
     model: nn.Module
@@ -144,21 +126,21 @@ class _Job:
         from lanista.parallel.planned.planning import Subject, step_of
 
         task = self.task
-        step = step_of(self.model, task, _choose(self.choices))
+        step = step_of(self.model, task, choose_from(self.choices))
         steps = task.epochs * (task.steps_per_epoch or batches_in(as_source(task.train, "train"), step.size))
         with undoing(self.model, task.loss, task.step):
             return auto.choose(Subject(step, self.backends.device), steps, self.backends)
 
     def alone(self) -> Learner:
         with borrowed(self.backends.device), KernelThreads(1) as threads:
-            learner = self.backends.learner(self.model, self.task, _choose(self.choices), self.seed, threads)
+            learner = self.backends.learner(self.model, self.task, choose_from(self.choices), self.seed, threads)
             return Run(learner, Group(0, [0])).finish(Feed(self.task, self.seed), self.file, self.choices)
 
     def as_rank(self, parallel: Parallel, group: Group, backends: Backends) -> Learner:
         with borrowed(backends.device):
             feed = Feed(self.task, self.seed, functools.partial(SharedReader, group))
             start_alike(self.model, group)
-            learner = parallel.learner(group, self.model, self.task, _choose(self.choices), self.seed, backends)
+            learner = parallel.learner(group, self.model, self.task, choose_from(self.choices), self.seed, backends)
             with contextlib.closing(learner):
                 Run(learner, group, parallel.method).finish(feed, self.file, self.choices)
                 learner.conclude()

@@ -22,7 +22,7 @@ from lanista.planning import Cluster, Plan, Profile
 from lanista.planning.files import PathLike
 from lanista.planning.measuring.profiler import Step
 from lanista.runtime.devices import device_for
-from lanista.study.single import _choose, _given
+from lanista.study.given_choices import choices_for, choose_from
 from lanista.training.task import Task
 
 
@@ -91,7 +91,7 @@ def subject_of(
 ) -> Subject:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise UsageError(f"Expected an nn.Module that runs as Python, not a {type(model).__name__}.")
-    choose = _choose(_given(model, choices))
+    choose = choose_from(choices_for(model, choices))
     if isinstance(task, Task):
         step = step_of(model, task, choose, batch_size)
     else:

@@ -115,7 +115,7 @@ class Study:
         from torch import nn
 
         from lanista.study.candidates import borrow, load_weights
-        from lanista.training import saving
+        from lanista.study.given_choices import remember_choices
 
         model = self._build(trial)
         if not isinstance(model, nn.Module):
@@ -131,7 +131,7 @@ class Study:
             load_weights(model, file)
         else:
             borrow(model.cpu(), self._restore(original), trial.borrowed)
-        saving.CHOICES[model] = trial.choices
+        remember_choices(model, trial.choices)
         return model.eval()
 
     def _repr_html_(self) -> str:

@@ -9,7 +9,7 @@ from lanista.errors import LanistaError
 from lanista.study.criteria import Assessment
 from lanista.study.problem import Outlook, Problem, Report, Ticket
 from lanista.study.trial import State
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 from lanista.training.learner import Learner
 
 
@@ -21,7 +21,7 @@ class Trainee:
         learner.maximized = problem.maximized
         self._problem, self._ticket, self._report = problem, ticket, report
         self._checkpoints = saving.Checkpointer()
-        self._best_weights: saving.Packed | None = None
+        self._best_weights: tensor_files.Packed | None = None
         self._best_metrics: dict[str, float] = {}
         self._started, self._earlier_seconds = time.monotonic(), 0.0
         if state := _readable(ticket):
@@ -41,7 +41,7 @@ class Trainee:
         may_keep = (problem.keep_epoch == "best" or learner.finished) and not error
         if may_keep and (not self._best_metrics or self._standing(metrics) < self._standing(self._best_metrics)):
             self._best_weights, self._best_metrics = (
-                saving.pack(saving.model_state(learner.model), frozen_apart=True),
+                tensor_files.pack(saving.model_state(learner.model), frozen_apart=True),
                 metrics,
             )
         if learner.finished:
@@ -85,16 +85,16 @@ class Trainee:
     def _standing(self, metrics: dict[str, float]) -> tuple[Any, ...]:
         return self._problem.criteria.violation(metrics), self._problem.goal.costs(metrics)
 
-    def _checkpoint(self) -> saving.Packed:
+    def _checkpoint(self) -> tensor_files.Packed:
         own = {
             "best_weights": self._best_weights,
             "best_metrics": self._best_metrics,
             "seconds": self._seconds,
             "timings": self.learner.timings,
         }
-        return saving.pack(saving.learner_state(self.learner) | own, frozen_apart=True)
+        return tensor_files.pack(saving.learner_state(self.learner) | own, frozen_apart=True)
 
-    def _news(self, state: State, tensors: saving.Packed | None) -> Report:
+    def _news(self, state: State, tensors: tensor_files.Packed | None) -> Report:
         learner = self.learner
         return Report(
             self._ticket.number,
@@ -114,6 +114,6 @@ def _readable(ticket: Ticket) -> Any:
     """A power cut can damage a checkpoint. Training the trial from its start gives the same result."""
     try:
         file = ticket.checkpoint
-        return file and saving.unpack(ticket.read(file), file.parent, ticket.read)
+        return file and tensor_files.unpack(ticket.read(file), file.parent, ticket.read)
     except (LanistaError, OSError):
         return None

@@ -7,7 +7,7 @@ from lanista.study import store
 from lanista.study.folder import write_whole
 from lanista.study.study import Study
 from lanista.study.trial import Trial
-from lanista.training.saving import Packed, files_needed
+from lanista.training.tensor_files import Packed, files_needed
 
 
 class Vault:

@@ -24,7 +24,7 @@ from lanista.planning import Cluster, NoFit, Plan, Stage, flushed
 from lanista.planning.layout import Problem
 from lanista.study import run
 from lanista.study.single import _Job
-from lanista.training import saving
+from lanista.training import saving, tensor_files
 
 
 def mlp(width=160, depth=6):
@@ -124,7 +124,7 @@ def resume_under_other_plans(group):
                 schedule = "interleaved" if len(groups) == 4 else "1f1b"
                 train_by(plan_for(make(), task, 2, schedule, parts=1, groups=groups), make(), task, group, file)
         if group.rank == 0:
-            make().load_state_dict(saving.unpack(file)["model"]["weights"], strict=True)
+            make().load_state_dict(tensor_files.unpack(file)["model"]["weights"], strict=True)
             resumed, plain = make(), make()
             history = lanista.train(resumed, task, path=folder, fuse=False).history
             torch.testing.assert_close(history, lanista.train(plain, task, fuse=False).history)

@@ -19,6 +19,7 @@ from lanista.fusion import optimizers
 from lanista.fusion.batched.calls import Repeatable
 from lanista.graph.bytecode import is_library_module, summarise
 from lanista.graph.capture import Recorder
+from lanista.graph.contents import memory_of
 from lanista.graph.graph import Graph, Node, Value, needed_for, substitute
 from lanista.graph.reachable import PythonState
 from lanista.graph.shapes import check_fixed_shapes
@@ -58,7 +59,7 @@ def computation(learner: Learner, batches: Sequence[tuple[bool, Chunk]], is_loos
         raise Unsupported("a norm whose output is dropped gathers statistics for another pass")
     names = {tensor: name for name, tensor in named_tensors(model).items()}
     changed = [tensor for tensor in stored if tensor.requires_grad or tensor in changing]
-    is_aliased = len({_memory(tensor) for tensor in (*names, *stored)}) < len({*names, *stored})
+    is_aliased = len({memory_of(tensor) for tensor in (*names, *stored)}) < len({*names, *stored})
     if is_aliased or any(tensor not in names or not (tensor.requires_grad or tensor in start) for tensor in changed):
         raise Unsupported("it changes tensors other than its own weights and buffers")
     groups = {weight: index for index, group in enumerate(optimizer.param_groups) for weight in group["params"]}
@@ -120,10 +121,6 @@ def _record(learner: Learner, state: PythonState, training: bool, chunk: Chunk) 
     for node in graph.nodes:
         check_fixed_shapes(node)
     return graph, str(structure)
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 def _live_nodes(graphs: Sequence[Graph]) -> list[list[Node]]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lanista.graph.contents import digest
+from lanista.graph.contents import digest, memory_of
 
 _BY_IDENTITY = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType)
 
@@ -45,7 +45,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             # Tensors that share memory differ from equal copies.
-            place, _ = self._storages.setdefault(value.untyped_storage()._cdata, (len(self._storages), value))
+            place, _ = self._storages.setdefault(memory_of(value), (len(self._storages), value))
             hooks = value._backward_hooks, value._post_accumulate_grad_hooks
             layout = place, value.storage_offset(), value.stride(), str(value.device)
             state: Any = type(value), digest(value), layout, value.requires_grad, hooks, vars(value)
