@@ -6,20 +6,17 @@ has been the bottleneck for a while. On a cluster, under a time limit, or after 
 """
 
 import math
-import statistics
 import threading
 import time
 
 from lanista.errors import UsageError, WorkerError
 from lanista.study.custody import Custody
+from lanista.study.demand import TICK, Demand
 from lanista.study.desk import Desk
+from lanista.study.parcel import Parcel
 from lanista.study.runner import Runner
-from lanista.study.sites import Parcel, Site
+from lanista.study.sites import Site
 
-_TICK = 0.1
-_SECONDS_TO_START, _SECONDS_TO_HAND_OVER = 3.0, 0.0005
-# A task's trial that PyTorch steps is sure to keep its thread busy.
-_PATIENCE_IF_UNFUSED = 0.3
 _MOST_FAILED_STARTS = 3
 MOST_SECONDS_WITHOUT_WORKERS = 900.0
 
@@ -29,8 +26,8 @@ class Crew:
         """`total` is how many trials the study will have, or infinity if that is not known."""
         self.desks: list[Desk] = []
         self._site, self._parcel, self._custody, self._ledger = site, parcel, custody, custody.ledger
-        self._runner, self._total, self._is_task = runner, total, runner.feed is not None
-        self._patience = _PATIENCE_IF_UNFUSED if site.has_gpus and site.patience == math.inf else site.patience
+        self._runner, self._is_task = runner, runner.feed is not None
+        self._demand = Demand(custody.ledger, runner, site, total)
         self._is_required = site.is_remote or custody.time_limit is not None
         self._is_wanted = self._has_given_up = False
         self._failed_starts, self._failed_at = 0, -math.inf
@@ -50,7 +47,7 @@ class Crew:
 
     @property
     def may_grow(self) -> bool:
-        return self._site.places > 1 and self._patience < math.inf and not self._has_given_up
+        return self._site.places > 1 and self._demand.patience < math.inf and not self._has_given_up
 
     @property
     def is_closing(self) -> bool:
@@ -113,12 +110,6 @@ class Crew:
         # With an objective function, the search's own process steps back once there are workers.
         return self._site.places - self._is_task if self._is_wanted and self.may_grow else 0
 
-    @property
-    def _are_trials_trivial(self) -> bool:
-        """Whether handing one to a worker would cost more than running it."""
-        latest = [trial.seconds for trial in self._ledger.study.trials[-16:] if trial.has_ended]
-        return not self._is_task and bool(latest) and statistics.median(latest) < _SECONDS_TO_HAND_OVER
-
     def _watch(self) -> None:
         try:
             self._tend()
@@ -127,22 +118,10 @@ class Crew:
             self._dismissed.wait()  # workers die with this thread
 
     def _tend(self) -> None:
-        ledger, runner, cores = self._ledger, self._runner, self._site.cores
-        busy, waited, finished_before = 0.0, 0.0, ledger.finished
-        start = staffed_at = time.monotonic()
-        while not self._dismissed.wait(_TICK):
-            # The first compiled trials look busy too, while they load their kernels.
-            is_steady = runner.is_unfused or ledger.finished - finished_before >= 2 * cores
-            earlier, waited = waited, runner.cohorts.seconds_waited
-            is_busy = is_steady and waited - earlier < 0.1 * _TICK and runner.threads.busy < cores - 1
-            busy = busy + _TICK if is_busy or (self._site.has_gpus and runner.uses_gpu) else 0.0
-            is_sure = self._is_task and runner.is_unfused
-            patience = min(self._patience, _PATIENCE_IF_UNFUSED) if is_sure else self._patience
-            done, elapsed = ledger.finished - finished_before, time.monotonic() - start
-            ends_first = elapsed * (self._total - len(ledger.study.trials)) < _SECONDS_TO_START * done
-            if busy > patience and ledger.queued and not (self._patience and (ends_first or self._are_trials_trivial)):
-                self._is_wanted = True
-            if self.ready or not self.is_isolating or not ledger.queued:
+        staffed_at = time.monotonic()
+        while not self._dismissed.wait(TICK):
+            self._is_wanted |= self._demand.calls_for_workers()
+            if self.ready or not self.is_isolating or not self._ledger.queued:
                 staffed_at = time.monotonic()
             elif time.monotonic() - staffed_at > MOST_SECONDS_WITHOUT_WORKERS:
                 raise WorkerError(

@@ -10,11 +10,12 @@ from lanista.study import briefing
 from lanista.study.crew import Crew
 from lanista.study.custody import Custody, Hand
 from lanista.study.ledger import Ledger
+from lanista.study.parcel import Parcel
 from lanista.study.problem import Problem, Ticket
 from lanista.study.proposer import Proposer
 from lanista.study.runner import Runner
 from lanista.study.scout import Scout
-from lanista.study.sites import Parcel, Site
+from lanista.study.sites import Site
 from lanista.study.study import Study
 from lanista.study.trial import Trial
 from lanista.training.feed import Feed

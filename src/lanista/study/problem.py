@@ -16,6 +16,7 @@ from lanista.study.criteria import Criteria
 from lanista.study.goal import Goal
 from lanista.study.trial import State
 from lanista.supernet.settings import Differentiable, SharedWeights
+from lanista.training.feed import Feed
 from lanista.training.task import Task
 from lanista.training.tensor_files import Packed
 
@@ -53,6 +54,10 @@ class Problem:
         rising = {reward.name: reward.metric for reward in self.criteria.rewards}
         names = (rising.get(name, name) for name in self.goal.maximize)
         return [name for name in names if name not in self.criteria.measured]
+
+    def new_feed(self) -> Feed | None:
+        """None for an objective function, which reads its own data."""
+        return Feed(self.task, self.seed) if isinstance(self.task, Task) else None
 
     def judges(self, ticket: "Ticket", epoch: int) -> bool:
         """Whether the stopper has a say once the trial has trained this many epochs."""

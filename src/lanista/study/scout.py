@@ -24,12 +24,10 @@ from lanista.space.decisions import Answer, Decision, Trace
 from lanista.study.custody import Custody
 from lanista.study.duplicates.index import Duplicates
 from lanista.study.folder import storing
+from lanista.study.parcel import Parcel
 from lanista.study.problem import Problem
 from lanista.study.screening import Screening
-from lanista.study.sites import Parcel
 from lanista.study.trial import Trial
-from lanista.training.feed import Feed
-from lanista.training.task import Task
 
 _SECONDS_TO_START = 600.0
 
@@ -146,7 +144,7 @@ def _answer(answer: Answer, decision: Decision) -> list[Any]:
 def _scout(parent: Any, payload: Path) -> None:
     try:
         problem: Problem = payloads.read_payload(payload)
-        feed = Feed(problem.task, problem.seed) if isinstance(problem.task, Task) else None
+        feed = problem.new_feed()
         screening, duplicates = Screening(problem, feed), feed and Duplicates(problem, feed, [])
         screening.load_sample()
     except Exception:

@@ -9,36 +9,12 @@ from typing import Any
 import torch
 
 from lanista.errors import UsageError
-from lanista.graph.bytecode import is_library_module
-from lanista.runtime import payloads, ray_cluster
+from lanista.runtime import ray_cluster
 from lanista.runtime.devices import ANY_GPU, CPU, core_count, resolve_device, spare_gpus
 from lanista.runtime.processes import LocalWorker, Worker, job_of
-from lanista.study import desk
-from lanista.study.folder import UNFINISHED
-from lanista.study.problem import Problem
+from lanista.study.worker import work
 
 _SECONDS_BEFORE_WORKERS = 1.0
-
-
-class Parcel:
-    """The problem as a file for other processes, written when it is first wanted."""
-
-    def __init__(self, problem: Problem, folder: Path) -> None:
-        self.path, self.is_packed, self._problem = folder / f"workers{UNFINISHED}", False, problem
-
-    def pack(self) -> Path:
-        """Call it on the search's own thread, where the user's objects are not changing under it."""
-        if not self.is_packed:
-            try:
-                payloads.write_payload(self._problem, self.path, lambda name: not is_library_module(name))
-            except Exception as error:
-                self.close()
-                raise UsageError(f"it cannot be sent to another process ({error!r})") from error
-            self.is_packed = True
-        return self.path
-
-    def close(self) -> None:
-        self.path.unlink(missing_ok=True)
 
 
 class Machine:
@@ -67,7 +43,7 @@ class Machine:
     def start(self, payload: Path, taken: list[str | None]) -> tuple[Worker, str | None]:
         """A new worker, and its GPU. `taken` lists the GPU of each process that trains already."""
         gpu = min(self._gpus, key=taken.count)
-        return LocalWorker(job_of(desk.work, self.cores, None, self._device), payload, gpu), gpu
+        return LocalWorker(job_of(work, self.cores, None, self._device), payload, gpu), gpu
 
 
 class Cluster:
@@ -90,7 +66,7 @@ class Cluster:
 
     def start(self, payload: Path, taken: list[str | None]) -> tuple[Worker, str | None]:
         place = ray_cluster.anywhere(self.has_gpus)
-        job = job_of(desk.work, None, max(1, place["num_cpus"]), self._device)
+        job = job_of(work, None, max(1, place["num_cpus"]), self._device)
         return ray_cluster.RayWorker(job, self._shipment(payload), place), None
 
 
