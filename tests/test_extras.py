@@ -39,5 +39,5 @@ def search_on_ray():
 )
 def test_the_error_names_the_extra(module, extra, feature, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(lanista.UsageError, match=rf"lanista\[{extra}\]|'{extra}' extra"):
+    with pytest.raises(lanista.UsageError, match=rf"lanista\[{extra}\]"):
         feature()

@@ -211,7 +211,7 @@ def test_an_objective_function_reports_history_and_keeps_its_weights():
     assert [trial.metrics for trial in study.trials] == [{"loss": 16}, {}, {"loss": 8}]
     assert study.best.history == [{"epoch": 1, "loss": 5}, {"epoch": 2, "loss": 4, "extra": 1}]
     assert study.best.model()[0].weight.unique().tolist() == [8]
-    assert "returned nan" in study.trials[1].error
+    assert "'loss' is nan" in study.trials[1].error
 
 
 def test_a_timeout_is_per_call_and_starts_no_more_trials():

@@ -29,6 +29,17 @@ def undoing(*roots: Any) -> Iterator[None]:
             undo()
 
 
+@contextlib.contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module is back in training or evaluation, as it was."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 def _undos(value: Any) -> Iterator[Callable[[], Any]]:
     if isinstance(value, dict | list | set | collections.deque):
         yield functools.partial(_refill, value, _contents(value))

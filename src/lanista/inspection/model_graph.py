@@ -81,10 +81,8 @@ def run(
 
     for index, node in enumerate(graph.nodes):
         in_place = index in plan.reuse.in_place and (node.overwrites or not torch.is_grad_enabled())
-        if torch.is_grad_enabled() and not graph.origins[node].takes_gradients:
-            with torch.no_grad():
-                tensors.update(zip(node.outputs, call_node(node, read, in_place), strict=True))
-        else:
+        is_cut_off = torch.is_grad_enabled() and not graph.origins[node].takes_gradients
+        with torch.no_grad() if is_cut_off else contextlib.nullcontext():
             tensors.update(zip(node.outputs, call_node(node, read, in_place), strict=True))
         if after_each:
             after_each(node)

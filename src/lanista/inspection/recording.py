@@ -1,4 +1,4 @@
-"""Recording a model's forward pass with fusion's recorder, and making sure that the graph stands for it."""
+"""Recording a model's forward pass as fusion does, and making sure that the graph stands for it."""
 
 import collections
 import contextlib
@@ -30,10 +30,8 @@ def record(model: nn.Module, example: Call) -> ModelGraph:
         # A first pass may differ from the rest, by filling a cache or a lazy layer.
         with contextlib.suppress(Unsupported):
             return _checked_recording(model, example)
-        try:
+        with _explaining_refusal(model):
             return _checked_recording(model, example)
-        except Unsupported as refusal:
-            raise UsageError(f"No graph can stand for this {type(model).__name__}: {refusal}.") from None
 
 
 def record_training(model: nn.Module, step: Callable[[], Tensor], inputs: list[Tensor], *reached: Any) -> ModelGraph:
@@ -44,8 +42,14 @@ def record_training(model: nn.Module, step: Callable[[], Tensor], inputs: list[T
     recorder = TrainingRecorder(inputs, PythonState(model, *reached).tensors)
     with recorder.recording(model):
         loss = step()
-    try:
+    with _explaining_refusal(model):
         return recorder.graph_of(model, loss)
+
+
+@contextlib.contextmanager
+def _explaining_refusal(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
     except Unsupported as refusal:
         raise UsageError(f"No graph can stand for this {type(model).__name__}: {refusal}.") from None
 

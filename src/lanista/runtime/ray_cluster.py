@@ -6,6 +6,7 @@ hung worker can be killed, and a crash has an exit code that tells it from the l
 
 import collections
 import contextlib
+import importlib.util
 import os
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lanista.errors import UsageError, WorkerError
+from lanista.errors import UsageError, WorkerError, from_extra
 from lanista.runtime.processes import KILLED, LocalWorker, Worker
 
 Backend = Literal["local", "ray"]
@@ -34,10 +35,13 @@ def checked_backend(backend: Any) -> Backend:
 def _ray() -> Any:
     """The way to every use of Ray, most of whose functions would start a cluster if none were connected."""
     ray = sys.modules.get("ray")
+    # Importing it is left to the user, because Ray reads its settings from the environment as it loads.
+    if ray is None and importlib.util.find_spec("ray") is None:
+        from_extra("ray", "ray", "backend='ray'")
     if ray is None or not ray.is_initialized():
         raise UsageError(
-            "backend='ray' needs a connection to a Ray cluster, and Lanista never starts one. Install Lanista's "
-            "'ray' extra, and call ray.init(address='auto') first."
+            "backend='ray' needs a connection to a Ray cluster, and Lanista never starts one. Call "
+            "ray.init(address='auto') first."
         )
     return ray
 

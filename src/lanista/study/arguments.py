@@ -1,6 +1,8 @@
-"""Checking the arguments that `search` and `explore` share."""
+"""Checking the arguments of `search` and `explore`."""
 
 import math
+import numbers
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -12,6 +14,8 @@ from lanista.exploration.stoppers import Stopper
 from lanista.exploration.strategy import Strategy
 from lanista.supernet.settings import Differentiable, SharedWeights
 from lanista.training.task import Task
+
+MOST_WORKERS = 4096
 
 
 def checked_space(space: Any) -> Any:
@@ -55,6 +59,40 @@ def checked_sharing(weights: Any, strategy: Strategy, task: Any, stopper: Any) -
     if stopper is not None:
         raise UsageError("Candidates that share weights are not trained one by one, so a stopper has nothing to stop.")
     return sharing
+
+
+def checked_callbacks(callbacks: Any) -> list[Callable[..., Any]]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    if not all(map(callable, listed)):
+        raise UsageError(f"callbacks must be a list of functions callback(study, trial), not {callbacks!r}.")
+    return listed
+
+
+def checked_workers(workers: Any) -> int | None:
+    if workers is not None and whole_number("workers", workers) > MOST_WORKERS:
+        raise UsageError(f"workers={workers} is more than the {MOST_WORKERS:,} that one search can have.")
+    return workers and int(workers)
+
+
+def check_task(task: Any) -> None:
+    if isinstance(task, Task):
+        if task.valid is None:
+            raise UsageError("A search ranks candidates on validation data: give the Task valid=...")
+    elif not callable(task):
+        raise UsageError("The second argument must be a Task, or a function objective(candidate, trial).")
+
+
+def check_time_limits(**limits: Any) -> None:
+    """Unlike a wait, a limit may be infinite."""
+    for name, limit in limits.items():
+        if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) > 0):
+            raise UsageError(f"{name} must be a number of seconds above 0, not {limit!r}.")
+
+
+def one_of(argument: str, given: Any, *options: str) -> Any:
+    if given not in options:
+        raise UsageError(f"{argument} must be {' or '.join(map(repr, options))}, not {given!r}.")
+    return given
 
 
 def _instance(argument: str, given: Any, kind: type, example: str) -> Any:

@@ -18,7 +18,7 @@ from lanista.runtime.devices import borrowed, resolve_device
 from lanista.space.build import Builder
 from lanista.study import arguments, candidates
 from lanista.study.criteria import Criteria
-from lanista.study.folder import PathLike, absolute, fresh_folder
+from lanista.study.folder import PathLike, study_folder
 from lanista.study.goal import Goal, Names
 from lanista.study.ledger import Ledger
 from lanista.study.objective import RunningTrial
@@ -192,4 +192,4 @@ def explore(
         arguments.checked_weights(weights),
     )
     strategy, kept = arguments.checked_strategy(strategy), arguments.checked_keep(keep)
-    return Exploration(absolute(fresh_folder() if path is None else path), problem, strategy, kept, overwrite)
+    return Exploration(study_folder(path), problem, strategy, kept, overwrite)

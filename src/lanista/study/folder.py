@@ -14,10 +14,13 @@ PathLike = str | os.PathLike[str]
 UNFINISHED = ".lanista-tmp"
 
 
-def fresh_folder() -> Path:
+def study_folder(path: PathLike | None) -> Path:
+    """The one that the user named, or else a new one in runs/."""
+    if path is not None:
+        return absolute(path)
     try:
         Path("runs").mkdir(exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
+        return absolute(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
     except OSError as error:
         raise UsageError(f"No folder for the study can be made in runs/ ({error}). Give a path.") from None
 

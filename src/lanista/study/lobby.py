@@ -43,11 +43,11 @@ class Lobby:
         for group in groups:
             if not self._is_worth_waiting(group):
                 return self._take(group)
-        for group in groups[:is_idle]:
-            for trainee in group:
-                trainee.has_waited = True
-            return self._take(group)
-        return []
+        if not (is_idle and groups):
+            return []
+        for trainee in groups[0]:
+            trainee.has_waited = True
+        return self._take(groups[0])
 
     def _cleared(self) -> dict[Hashable, list[Trainee]]:
         """Hear the verdicts that are due. Returns those that may go on, by the batches that they read next."""

@@ -1,14 +1,13 @@
 """Running a trial through the user's own function."""
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
 
-from lanista.errors import TrialError, UsageError
+from lanista.errors import UsageError
 from lanista.study import candidates
 from lanista.study.criteria import VIOLATION, check_among
 from lanista.study.problem import Objective, Outlook, Problem, Report, Ticket
@@ -38,7 +37,9 @@ class RunningTrial:
             raise Halted
 
     def _merged(self, result: Any, metrics: dict[str, Any]) -> Any:
-        return metrics if result is None else self._scores(result, metrics) | metrics if metrics else result
+        if result is None:
+            return metrics
+        return self._scores(result, metrics) | metrics if metrics else result
 
     def _goes_on(self, result: Any) -> bool:
         if self._has_left:
@@ -67,13 +68,12 @@ class RunningTrial:
         is_module = isinstance(candidate, nn.Module)
         if is_module and "parameters" in criteria.measured and (count := count_parameters(candidate)) is not None:
             metrics.setdefault("parameters", count)  # its lazy layers have only now been filled
-        metrics |= criteria.rewarded(metrics)
         advice = "The objective function must return it, unless it can be measured on a module, given example=..."
-        check_among([*criteria.needs, *goal.names], metrics, advice)
-        if undefined := [name for name in goal.names if math.isnan(metrics[name])]:
-            raise TrialError(f"The objective function returned nan for {undefined[0]!r}.")
-        report = self._news()
-        report.state, report.metrics, report.violation = "complete", metrics, criteria.violation(metrics)
+        check_among([*criteria.needs, *goal.names], metrics | criteria.rewarded(metrics), advice)
+        metrics, violation, error = criteria.assess(metrics, goal)
+        if error:
+            raise error
+        report = dataclasses.replace(self._news(), state="complete", metrics=metrics, violation=violation)
         if is_module:
             report.tensors = tensor_files.pack(saving.model_state(candidate), frozen_apart=True)
         return report

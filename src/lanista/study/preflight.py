@@ -73,10 +73,10 @@ def preflight(
         while len(estimates) < samples and not explored.exhausted:
             estimates.append(trier.leaves_like(_drawing(rng)))
         report.size = sum(estimates) // len(estimates)
-        while report.size <= 2 * samples and len(trier.weights) < samples and not (explored.exhausted or report.floats):
-            tried = len(trier.weights)
+        while report.size <= 2 * samples and len(trier.tried) < samples and not (explored.exhausted or report.floats):
+            before = len(trier.tried)
             trier.leaves_like(explored.first_unexplored(lambda decision: decision.values or [decision.sample(rng)]))
-            if len(trier.weights) == tried:
+            if len(trier.tried) == before:
                 break
     if explored.exhausted:
         report.size, report.is_exact = report.built + len(report.failures), True
@@ -95,7 +95,8 @@ class _Trier:
         self._sample = None if task is None else Feed(task, seed).sample
         self.explored = Explored()
         self.report = Preflight(self.explored.decisions)
-        self.weights: list[tuple[Trace, int]] = []
+        self.tried: list[tuple[Trace, int]] = []
+        """Each candidate, with the size of the space that it suggests."""
 
     def leaves_like(self, answer: Answer) -> int:
         """Try a candidate. Returns the size that the space would have if all were like it."""
@@ -107,7 +108,7 @@ class _Trier:
             return remembered[decision.name]
 
         if self.explored.contains(once):
-            return next(size for trace, size in self.weights if choices_of(trace) == remembered)
+            return next(size for trace, size in self.tried if choices_of(trace) == remembered)
         choose, report, is_valid = Choose(once), self.report, True
         try:
             self._run(choose)
@@ -120,15 +121,15 @@ class _Trier:
             report.failures.append((choices_of(choose.trace), "".join(traceback.format_exception_only(error)).strip()))
         self.explored.add(choose.trace)
         size = is_valid * math.prod(_count(decision) for decision, _ in choose.trace)
-        self.weights.append((choose.trace, size))
+        self.tried.append((choose.trace, size))
         return size
 
     def _run(self, choose: Choose) -> None:
         space, task, sample = self._space, self._task, self._sample
-        tried = space
+        builder = space
         if isinstance(space, Space):
-            tried = tried_on(space, task, sample, choose) if sample else functools.partial(space, run=self._example)
-        rehearse(tried, choose, self._seed)
+            builder = tried_on(space, task, sample, choose) if sample else functools.partial(space, run=self._example)
+        rehearse(builder, choose, self._seed)
         model = build(space, choices_of(choose.trace), self._seed, rehearsed=True)
         if task is not None and sample is not None:
             Learner(model, task, choose, self._seed, None).rehearse(sample)

@@ -1,11 +1,12 @@
 """`search`: checking the call, opening or resuming its study, and handing over to the loop."""
 
 import functools
-import numbers
 import time
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
+
+import torch
 
 from lanista.errors import UsageError, whole_number
 from lanista.exploration.basic import Manual
@@ -19,18 +20,11 @@ from lanista.runtime.ray_cluster import Backend
 from lanista.space.build import Builder
 from lanista.space.choose import FixedAnswers
 from lanista.space.decisions import label
-from lanista.study.arguments import (
-    checked_keep,
-    checked_sharing,
-    checked_space,
-    checked_stopper,
-    checked_strategy,
-    checked_weights,
-)
+from lanista.study import arguments
 from lanista.study.briefing import is_blind
 from lanista.study.criteria import Criteria
 from lanista.study.driver import Callback, Driver
-from lanista.study.folder import PathLike, absolute, fresh_folder
+from lanista.study.folder import PathLike, study_folder
 from lanista.study.goal import Goal, Names
 from lanista.study.inputs import InputWatcher
 from lanista.study.ledger import Ledger
@@ -43,11 +37,9 @@ from lanista.study.stand_alone import train_alone
 from lanista.study.study import Study
 from lanista.study.trial import Trial
 from lanista.supernet.settings import Differentiable, SharedWeights
-from lanista.training.feed import Feed
 from lanista.training.task import Task
 
 DEFAULT_TRIALS = 100
-MOST_WORKERS = 4096
 
 
 def search(
@@ -83,40 +75,33 @@ def search(
 
     The arguments are described in docs/searching.md.
     """
-    site, own_device = site_of(backend, device, _checked_workers(workers))
-    if prefix_device is not None and (device is None or backend != "local"):
-        raise UsageError("prefix_device needs a local search, and the candidates' own device, such as device='cpu'.")
-    prefix_device = None if prefix_device is None else resolve_device(prefix_device)
+    site, own_device = site_of(backend, device, arguments.checked_workers(workers))
+    prefix_device = _prefix_device(prefix_device, device, backend)
     backends = Backends(fuse, deterministic, own_device, backend, prefix_device)
-    goal, strategy = Goal.of(maximize, minimize), checked_strategy(strategy)
-    _check(task, keep_epoch, duplicates, timeout=timeout, trial_timeout=trial_timeout)
-    sharing = checked_sharing(weights, strategy, task, stopper)
+    goal, strategy = Goal.of(maximize, minimize), arguments.checked_strategy(strategy)
+    arguments.check_task(task)
+    arguments.check_time_limits(timeout=timeout, trial_timeout=trial_timeout)
+    sharing = arguments.checked_sharing(weights, strategy, task, stopper)
     problem = Problem(
-        checked_space(space),
+        arguments.checked_space(space),
         task,
         goal,
         whole_number("seed", seed, 0),
-        keep_epoch,
+        arguments.one_of("keep_epoch", keep_epoch, "last", "best"),
         backends,
         Criteria.of(goal, maximize, constraints, example, task),
-        checked_stopper(stopper),
-        None if sharing else checked_weights(weights),
+        arguments.checked_stopper(stopper),
+        None if sharing else arguments.checked_weights(weights),
         has_small_cohorts=stopper is not None or weights is not None or not is_blind(strategy),
         sharing=sharing,
         method=strategy if isinstance(strategy, Differentiable) else None,
-        duplicates=duplicates,
+        duplicates=arguments.one_of("duplicates", duplicates, "exact", "architecture"),
     )
-    if problem.method and sharing and trials is None:
-        trials = max(1, sharing.retrain, sharing.trust)
-    if trials is not None or not (timeout or strategy.finite):
-        trials = whole_number("trials", DEFAULT_TRIALS if trials is None else trials)
-    kept = checked_keep(keep)
-    if trials and trials > MOST_TRIALS and not (timeout or strategy.finite):
-        raise UsageError(f"trials={trials:,} is more than the {MOST_TRIALS:,} that a study holds. Use several studies.")
-    listeners = _checked_callbacks(callbacks)
-    feed = Feed(task, problem.seed) if isinstance(task, Task) else None
+    trials = _budget(trials, timeout, strategy, sharing)
+    kept, listeners = arguments.checked_keep(keep), arguments.checked_callbacks(callbacks)
+    feed = problem.new_feed()
 
-    study = Study(absolute(fresh_folder() if path is None else path), goal, problem.seed, space)
+    study = Study(study_folder(path), goal, problem.seed, space)
     with opened(study, problem, overwrite) as (writer, decisions), borrowed(backends.device):
         driver: Callable[..., Driver] = Driver
         if sharing is not None:
@@ -144,6 +129,24 @@ def search(
     return study
 
 
+def _prefix_device(named: Any, device: Any, backend: Backend) -> torch.device | None:
+    if named is not None and (device is None or backend != "local"):
+        raise UsageError("prefix_device needs a local search, and the candidates' own device, such as device='cpu'.")
+    return None if named is None else resolve_device(named)
+
+
+def _budget(trials: Any, timeout: float | None, strategy: Strategy, sharing: SharedWeights | None) -> int | None:
+    """The study's total of trials. None if only the timeout or the strategy is to end it."""
+    if trials is None and sharing and isinstance(strategy, Differentiable):
+        trials = max(1, sharing.retrain, sharing.trust)
+    if timeout or strategy.finite:
+        return None if trials is None else whole_number("trials", trials)
+    trials = whole_number("trials", DEFAULT_TRIALS if trials is None else trials)
+    if trials > MOST_TRIALS:
+        raise UsageError(f"trials={trials:,} is more than the {MOST_TRIALS:,} that a study holds. Use several studies.")
+    return trials
+
+
 def _add_listed(manual: Manual, problem: Problem, ledger: Ledger, proposer: Proposer, trials: int | None) -> int:
     """Make ready to train a list in a study that may have trials already. Returns how many it will then have."""
     earlier = ledger.study.trials
@@ -163,31 +166,3 @@ def _add_listed(manual: Manual, problem: Problem, ledger: Ledger, proposer: Prop
 
 def _describes(choices: dict[str, Any], trial: Trial) -> bool:
     return all(label(choices.get(name, value)) == value for name, value in trial.choices.items())
-
-
-def _checked_callbacks(callbacks: Any) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
-    if not all(map(callable, listed)):
-        raise UsageError(f"callbacks must be a list of functions callback(study, trial), not {callbacks!r}.")
-    return listed
-
-
-def _checked_workers(workers: Any) -> int | None:
-    if workers is not None and whole_number("workers", workers) > MOST_WORKERS:
-        raise UsageError(f"workers={workers} is more than the {MOST_WORKERS:,} that one search can have.")
-    return workers and int(workers)
-
-
-def _check(task: Any, keep_epoch: str, duplicates: str, **limits: Any) -> None:
-    if isinstance(task, Task):
-        if task.valid is None:
-            raise UsageError("A search ranks candidates on validation data: give the Task valid=...")
-    elif not callable(task):
-        raise UsageError("The second argument must be a Task, or a function objective(candidate, trial).")
-    for name, limit in limits.items():
-        if limit is not None and not (isinstance(limit, numbers.Real) and float(limit) > 0):
-            raise UsageError(f"{name} must be a number of seconds above 0, not {limit!r}.")
-    if keep_epoch not in ("last", "best"):
-        raise UsageError(f"keep_epoch must be 'last' or 'best', not {keep_epoch!r}.")
-    if duplicates not in ("exact", "architecture"):
-        raise UsageError(f"duplicates must be 'exact' or 'architecture', not {duplicates!r}.")

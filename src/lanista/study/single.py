@@ -11,7 +11,7 @@ from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends, Fuse
-from lanista.graph.undoing import undoing
+from lanista.graph.undoing import keeping_modes, undoing
 from lanista.parallel.auto import Auto
 from lanista.parallel.feed import SharedReader
 from lanista.parallel.mode import Parallel, start_alike
@@ -94,8 +94,7 @@ def evaluate(
         raise UsageError("The Task has no validation data, so give the data to score: evaluate(model, task, data).")
     reader = Reader(task.valid if data is None else data, "data", whole_number("seed", seed, 0), shuffle=False)
     predictor = Predictor(model, task, choose_from(choices_for(model, choices)), seed, None)
-    modes = {module: module.training for module in model.modules()}
-    with borrowed(predictor.placement.device):
+    with borrowed(predictor.placement.device), keeping_modes(model):
         try:
             predictor.begin_evaluation()
             for chunk in reader.chunks(task.evaluation_batch_size):
@@ -104,8 +103,6 @@ def evaluate(
                 return predictor.scores()
         finally:
             reader.rewind()
-            for module, training in modes.items():
-                module.training = training
 
 
 def _check(model: Any, task: Any) -> None:

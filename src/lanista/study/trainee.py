@@ -40,10 +40,8 @@ class Trainee:
             raise error
         may_keep = (problem.keep_epoch == "best" or learner.finished) and not error
         if may_keep and (not self._best_metrics or self._standing(metrics) < self._standing(self._best_metrics)):
-            self._best_weights, self._best_metrics = (
-                tensor_files.pack(saving.model_state(learner.model), frozen_apart=True),
-                metrics,
-            )
+            self._best_weights = tensor_files.pack(saving.model_state(learner.model), frozen_apart=True)
+            self._best_metrics = metrics
         if learner.finished:
             news = self._news("complete", self._best_weights)
             news.metrics, news.violation = self._best_metrics, problem.criteria.violation(self._best_metrics)

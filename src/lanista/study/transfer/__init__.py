@@ -1,1 +1,1 @@
-"""Starting a model from a relative's weights: `flow` sees the wiring, `roles` pairs modules, `weights` copies."""
+"""Starting a model from a relative's weights: `roles` pairs their modules, and `weights` copies."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lanista.graph.flow import CONVOLUTION, Segment, Wiring, is_transposed, mixes, wiring_of
 from lanista.graph.layout import EMBEDDING, Axis, axes_of, output_axis
+from lanista.graph.undoing import keeping_modes
 from lanista.study.transfer.roles import Pairs, paired
 
 Forward = Callable[[], Any]
@@ -30,18 +31,16 @@ _FEWEST_VALUES_FOR_STATISTICS = 16
 
 def inherit(child: nn.Module, parent: nn.Module, forward_of: Callable[[nn.Module], Forward] | None) -> None:
     """`forward_of` gives a pass over some data. Frozen weights stay as they were built."""
-    modes = {module: module.training for module in child.modules()}
-    child.eval(), parent.eval()
-    forward = forward_of(child) if forward_of else None
-    mine, theirs = wiring_of(child, forward), wiring_of(parent, forward_of(parent) if forward_of else None)
-    pairs = paired(child, parent, mine, theirs)
-    with torch.no_grad():
-        for layer in pairs:
-            _Copy(layer, pairs, mine, theirs).run()
-        if pairs and forward is not None:
-            _start_new_layers(pairs, mine, forward)
-    for module, training in modes.items():
-        module.training = training
+    with keeping_modes(child):
+        child.eval(), parent.eval()
+        forward = forward_of(child) if forward_of else None
+        mine, theirs = wiring_of(child, forward), wiring_of(parent, forward_of(parent) if forward_of else None)
+        pairs = paired(child, parent, mine, theirs)
+        with torch.no_grad():
+            for layer in pairs:
+                _Copy(layer, pairs, mine, theirs).run()
+            if pairs and forward is not None:
+                _start_new_layers(pairs, mine, forward)
 
 
 class _Copy:
@@ -61,9 +60,9 @@ class _Copy:
         tensors |= {name: weight for name, weight in weights.items() if weight.requires_grad}
         for name, target in tensors.items():
             source = getattr(self._source, name, None)
-            if isinstance(source, Tensor) and target is not None and source.ndim == target.ndim:
+            if isinstance(source, Tensor) and source.ndim == target.ndim:
                 self._copy(name, target, source.to(target.device, target.dtype))
-            elif name == "bias" and target is not None:
+            elif name == "bias":
                 target.zero_()
 
     def _copy(self, name: str, target: Tensor, source: Tensor) -> None:
