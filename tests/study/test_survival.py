@@ -20,8 +20,10 @@ from torch import nn
 
 import lanista
 from lanista.strategies import Grid, Halving
-from lanista.study import proposer
+from lanista.study import deadline, proposer
+from lanista.study.crew import Crew
 from lanista.study.ledger import Ledger
+from lanista.study.scout import Scout
 from lanista.training import saving
 
 
@@ -117,6 +119,28 @@ def test_a_trial_that_comes_further_each_time_outlives_any_number_of_kills():
 
     assert [warm.run(run, spares=0) for _ in range(5)] == [-signal.SIGKILL] * 4 + [0]
     assert lanista.load("run").summary == "1 complete"
+
+
+def test_resuming_makes_progress_with_a_timeout_shorter_than_a_workers_start():
+    def objective(candidate, trial):
+        if os.getpid() == os.getsid(0):
+            out_of_memory()
+        return 0
+
+    def run(timeout):
+        toys.search(problem=objective, trials=1, workers=2, timeout=timeout, path="run")
+
+    assert warm.run(lambda: run(None), spares=0) == -signal.SIGKILL
+    assert warm.run(lambda: run(0.01), spares=2) == 0
+    assert lanista.load("run").summary == "1 complete"
+
+
+def test_a_timeout_does_not_wait_for_ever_for_a_worker(monkeypatch):
+    monkeypatch.setattr(deadline, "MOST_SECONDS_TO_FIRST_TRIAL", 0.2)
+    monkeypatch.setattr(Crew, "_replace_the_dead", lambda self: None)
+    monkeypatch.setattr(Scout, "_ready_worker", lambda self: None)
+    study = toys.search(timeout=0.01, trial_timeout=60)
+    assert (study.summary, study.stop_reason) == ("no trials", "the timeout was reached")
 
 
 def test_a_search_in_a_daemon_process_runs_there_alone(monkeypatch):

@@ -59,6 +59,8 @@ class Crew:
         return math.inf if self._is_task or self._site.is_remote else self._site.cores
 
     def __enter__(self) -> "Crew":
+        if self.is_isolating:
+            self._ledger.deadline.hold_for_first_trial()
         self._watcher.start()
         return self
 

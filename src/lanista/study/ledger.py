@@ -9,13 +9,13 @@ import collections
 import dataclasses
 import math
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from lanista.errors import StorageError
 from lanista.runtime.failures import Failure
 from lanista.study import store
+from lanista.study.deadline import TIMED_OUT, Deadline
 from lanista.study.problem import Outlook, Problem, Report, Ticket, Verdict
 from lanista.study.proposer import Proposer
 from lanista.study.referee import Referee
@@ -37,7 +37,7 @@ class Ledger:
         keep: float,
         timeout: float | None,
     ) -> None:
-        self.study = study
+        self.study, self.deadline = study, Deadline(timeout)
         self.changed = threading.Condition()
         self.running: set[int] = set()
         self.unannounced: collections.deque[Trial] = collections.deque()
@@ -54,10 +54,6 @@ class Ledger:
         self._referee = None if problem.stopper is None else Referee(problem, problem.stopper, study.trials)
         self._queue: collections.deque[tuple[Trial, Failure | None]] = collections.deque()
         self._duplicates: dict[int, list[Trial]] = collections.defaultdict(list)
-        self._timeout = timeout or math.inf
-        self._deadline = time.monotonic() + self._timeout
-        # A trial that is nearly done at the deadline is worth a short wait.
-        self._grace = max(2.0, 0.1 * (timeout or 0))
         for trial in study.trials:
             if not trial.has_ended:
                 trial.state = "paused"
@@ -73,13 +69,9 @@ class Ledger:
     @property
     def is_closed(self) -> bool:
         """Whether no more trials may start."""
-        if self.study.stop_reason is None and time.monotonic() > self._deadline:
-            self.study.stop_reason = "the timeout was reached"
+        if self.study.stop_reason is None and self.deadline.has_passed:
+            self.study.stop_reason = TIMED_OUT
         return self.study.stop_reason is not None or self.fatal is not None
-
-    @property
-    def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
 
     def enqueue(self, trial: Trial, failure: Failure | None) -> None:
         """A trial is stored only once it starts. `failure` is that of its builder, if it raised."""
@@ -133,14 +125,14 @@ class Ledger:
                     self.running.remove(trial.number)
                     self._pass_on(self.study.trials[trial.duplicate_of])
                 else:
+                    self.deadline.note_trial_started()
                     return self._ticket(trial, is_new)
             return None
 
     def outlook(self) -> Outlook:
-        left = self.seconds_left
-        is_unhurried = self.has_succeeded and left >= self._timeout / 2
-        unfinished = len(self.running) + self.queued
-        return Outlook(unfinished, left < 0, left + self._grace, self.company, is_unhurried, self.shares)
+        deadline, unfinished = self.deadline, len(self.running) + self.queued
+        is_overdue, is_unhurried = deadline.seconds_left < 0, self.has_succeeded and deadline.is_far_off
+        return Outlook(unfinished, is_overdue, deadline.grace_left, self.company, is_unhurried, self.shares)
 
     def report(self, report: Report) -> Outlook:
         with self.changed:

@@ -26,6 +26,7 @@ from lanista.space.choose import Choose
 from lanista.space.decisions import Choices
 from lanista.study import store
 from lanista.study.candidates import a_few_of
+from lanista.study.deadline import TIMED_OUT
 from lanista.study.driver import Driver
 from lanista.study.problem import Problem
 from lanista.study.progress import bar, shown
@@ -63,7 +64,7 @@ def prepare(
     if learner.reason:
         study.notes.append(f"The supernet trained in PyTorch, because {learner.reason}.")
     if not learner.finished:
-        study.stop_reason = f"the timeout was reached after epoch {len(learner.history)} of the supernet"
+        study.stop_reason = f"{TIMED_OUT} after epoch {len(learner.history)} of the supernet"
         return None
     strategy = learner.strategy(strategy)
     if isinstance(strategy, Likeliest):

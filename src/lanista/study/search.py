@@ -125,7 +125,8 @@ def search(
             settings |= {"fuse": fuse, "keep": keep, "keep_epoch": keep_epoch, "workers": workers, "device": device}
             settings |= {"seed": seed, "deterministic": deterministic, "progress": progress}
             settings |= {"backend": backend, "trial_timeout": trial_timeout}
-            train_alone(study, problem, functools.partial(search, space, task, **settings), ledger.seconds_left)
+            search_afresh = functools.partial(search, space, task, **settings)
+            train_alone(study, problem, search_afresh, ledger.deadline.seconds_left)
     return study
 
 

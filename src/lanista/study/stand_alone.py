@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 
 from lanista.exploration.basic import Manual
+from lanista.study.deadline import TIMED_OUT
 from lanista.study.problem import Problem
 from lanista.study.store import stand_alone_folder
 from lanista.study.study import Study
@@ -32,7 +33,7 @@ def train_alone(study: Study, problem: Problem, search: Callable[..., Study], se
         error.add_note(f"While training candidates alone. The supernet and its trials are saved in {study.path}.")
         raise
     ended = {repr(trial.choices): trial for trial in alone.trials if trial.has_ended}
-    if alone.stop_reason == "the timeout was reached" and any(repr(one.choices) not in ended for one in wanted):
+    if alone.stop_reason == TIMED_OUT and any(repr(one.choices) not in ended for one in wanted):
         study.notes.append(f"The timeout cut retrain or trust short. {advice}")
     if failed := [trial for trial in ended.values() if trial.state == "failed"]:
         study.notes.append(f"Trained alone, {len(failed)} failed, such as {failed[0].choices}. See {path}.")
