@@ -172,6 +172,11 @@ def test_loosening_constraints_that_ruled_everything_out_keeps_the_supernet():
     assert file.stat().st_mtime_ns == written
 
 
+def test_a_first_cohort_that_fails_before_it_is_scored_gives_its_own_error():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        search(blocks, constraints={"flops": 10**6}, example=torch.ones(1, 5))
+
+
 def test_trust_is_of_a_learnt_score_and_says_when_it_is_unknown():
     weights = SharedWeights(trust=4)
     assert "stand-alone loss is" in search(blocks, minimize=["parameters", "loss"], weights=weights).notes[-2]

@@ -38,7 +38,7 @@ def summarise(code: CodeType) -> Summary:
     """Summarise `code` and the functions and classes defined inside it."""
     steps: list[tuple[str, Any]] = []
     global_names: list[str] = []
-    attribute_names = list(code.co_names)
+    attribute_names, may_write = list(code.co_names), False
     instructions = [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
     for step in instructions:
         operand = step.argval
@@ -47,6 +47,7 @@ def summarise(code: CodeType) -> Summary:
             operand = inner.digest
             global_names += inner.global_names
             attribute_names += inner.attribute_names
+            may_write |= inner.may_write
         elif step.opcode in dis.hasjrel:
             operand = sum(other.offset < step.argval for other in instructions)
         elif isinstance(operand, frozenset):
@@ -56,7 +57,7 @@ def summarise(code: CodeType) -> Summary:
         elif step.opname == "STORE_NAME" and operand == "__firstlineno__":
             steps.pop()
         steps.append((step.opname, operand))
-    may_write = any(name in _WRITES for name, _ in steps) or any(
+    may_write |= any(name in _WRITES for name, _ in steps) or any(
         name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) for name in attribute_names
     )
     digest = hashlib.sha256(repr(steps).encode()).hexdigest()

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 SHARED_BYTES = 2**16
 """Smaller weights are not worth sharing."""
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -24,7 +25,8 @@ def stamp(tensor: Tensor) -> tuple[int, int]:
     if original := original_of(tensor):
         return tensor._version, original.checksum
     flat = tensor.detach().reshape(-1).contiguous()
-    return tensor._version, int((flat.view(torch.int32) if flat.element_size() >= 4 else flat).sum(dtype=torch.int32))
+    bits = flat.view(_WORDS.get(flat.element_size(), torch.int32))
+    return tensor._version, int(bits.sum(dtype=torch.int32))
 
 
 def digest(tensor: Tensor) -> str:

@@ -18,13 +18,14 @@ class ScoringDriver(Driver):
     def __init__(self, *args: Any, scorer: Scorer) -> None:
         super().__init__(*args)
         self._scorer = scorer
+        self._seconds_each: float | None = None
 
     def _work(self, total: int | None) -> None:
-        ledger, size = self._ledger, 0
+        ledger = self._ledger
         self._scorer.compile((total or math.inf) - ledger.finished, self._cores)
         while ledger.fatal is None:
             self._announce()
-            size = self._cohort_size(size)
+            size = self._cohort_size()
             self._fill_queue(size)
             if tickets := list(itertools.islice(iter(ledger.claim, None), size)):
                 start = time.monotonic()
@@ -41,12 +42,11 @@ class ScoringDriver(Driver):
                 "drawn, because no step of training took them. Train for longer."
             )
 
-    def _cohort_size(self, last: int) -> int:
+    def _cohort_size(self) -> int:
         """Large cohorts have more layers in common, but a strategy learns nothing until one ends."""
         size = briefing.batch_size(self._ledger.finished, briefing.SMALLEST_BATCH)
-        if last and not self._proposer.briefing.learns:
-            size = _LARGEST_COHORT
-        if last:
+        if self._seconds_each:
+            size = size if self._proposer.briefing.learns else _LARGEST_COHORT
             size = int(min(size, self._ledger.outlook().grace_left / 2 / self._seconds_each))
         return max(1, min(size, _COHORT_BYTES // self._scorer.bytes_each))
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def profile(
     In place of a Task, give an example: an input, a tuple of them, or a dict of keywords. It then trains with AdamW.
     """
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-    with _undoing(subject := subject_of(model, task, choices, meta, flops, batch_size)):
+    with subject_of(model, task, choices, meta, flops, batch_size) as subject:
         return subject.profile(batch_size, is_lean=False)
 
 
@@ -59,7 +59,7 @@ def plan(
     By default the plan keeps the maths of the plain loop: it flushes, and does not split a batch under batch norm.
     """
     cluster = cluster_of(cluster)
-    with _undoing(subject := subject_of(model, task, choices, meta, flops)):
+    with subject_of(model, task, choices, meta, flops) as subject:
         return subject.plan(cluster, **options)
 
 
@@ -69,7 +69,7 @@ def measure(
     """Run a few steps of `plan`, and compare them with its predictions. The model is not changed."""
     if not isinstance(plan, Plan) or not isinstance(task, Task):
         raise UsageError(f"Expected a Task and a Plan, not {type(task).__name__} and {type(plan).__name__}.")
-    with _undoing(subject := subject_of(model, task, choices)):
+    with subject_of(model, task, choices) as subject:
         mode = Planned.of(plan)
         work = functools.partial(measure_plan, mode.plan, subject.step)
         return mode.run(work, Backends(True, False, device_for(model, device)))
@@ -81,6 +81,7 @@ def cluster_of(cluster: Any) -> Cluster:
     return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)
 
 
+@contextlib.contextmanager
 def subject_of(
     model: Any,
     task: Any,
@@ -88,7 +89,8 @@ def subject_of(
     meta: bool | None = None,
     flops: float | None = None,
     batch_size: int | None = None,
-) -> Subject:
+) -> Iterator[Subject]:
+    """Afterwards, what its steps did to Python state is undone."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise UsageError(f"Expected an nn.Module that runs as Python, not a {type(model).__name__}.")
     choose = choose_from(choices_for(model, choices))
@@ -98,11 +100,8 @@ def subject_of(
         call = described(task)[0]
         task = Task(train=(torch.zeros(1), torch.zeros(1)), step=_step_on_example)
         step = Step(model, task, choose, tuple(call), next((len(one) for one in call.tensors if one.ndim), 1))
-    return Subject(step, device_for(model, None), meta, flops)
-
-
-def _undoing(subject: Subject) -> contextlib.AbstractContextManager[None]:
-    return undoing(subject.step.model, subject.step.task.loss, subject.step.task.step)
+    with undoing(step.model, step.task.loss, step.task.step):
+        yield Subject(step, device_for(model, None), meta, flops)
 
 
 def _step_on_example(model: nn.Module, batch: Any, choose: Any) -> tuple[Tensor, None]:
