@@ -56,7 +56,7 @@ class _Copy:
         if any(map(nn.parameter.is_lazy, (*weights.values(), *self._source.parameters(False)))):
             return
         # Other buffers, such as masks, may follow from the child's own choices.
-        tensors = {name: layer._buffers[name] for name in _STATISTICS if layer._buffers.get(name) is not None}
+        tensors = {name: buffer for name in _STATISTICS if (buffer := layer._buffers.get(name)) is not None}
         tensors |= {name: weight for name, weight in weights.items() if weight.requires_grad}
         for name, target in tensors.items():
             source = getattr(self._source, name, None)
