@@ -1,37 +1,35 @@
 import contextlib
 import itertools
-import json
+import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 import toys
+import warm
 from torch import nn
 
 import lanista
 from lanista.strategies import Grid
 
-KILLED = """
-    import json, os, signal, sys, time
-    import torch
-    from torch import nn
-    import lanista, toys
 
-    epochs = 0
-
+def doomed_search(path, fuse):
     def doom(outputs, targets):
-        global epochs
-        epochs += 1
-        with open(f"{path}.epochs", "a") as log:  # a resumed trial trains in a worker
+        with open(f"{path}.epochs", "a") as log:
             log.write(".")
+        epochs = os.path.getsize(f"{path}.epochs")
         if os.path.exists("doomed") and epochs == 10:
             time.sleep(1.1)  # so that a checkpoint is due
         if os.path.exists("doomed") and epochs == 11:
             os.kill(os.getpid(), signal.SIGKILL)
         return 0
+
+    def space(choose):
+        return nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), toys.network(choose))
 
     task = toys.task(
         optimizer=lambda parameters, choose: torch.optim.AdamW(parameters, choose.float("lr", 0.01, 0.1)),
@@ -40,25 +38,19 @@ KILLED = """
         metrics=[doom],
         epochs=4,
     )
-    for path in sys.argv[2:]:
-        study = lanista.search(
-            lambda choose: nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), toys.network(choose)),
-            task, minimize="loss", trials=6, keep="all", workers=1, deterministic=True,
-            fuse=json.loads(sys.argv[1]), path=path,
-        )
-"""
+    toys.search(space, task, trials=6, keep="all", deterministic=True, fuse=fuse, path=path)
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_a_killed_search_resumes_to_the_result_of_an_uninterrupted_one(python, fuse):
+def test_a_killed_search_resumes_to_the_result_of_an_uninterrupted_one(fuse):
     Path("doomed").touch()
-    assert python(KILLED, json.dumps(fuse), "killed").wait(300) == -signal.SIGKILL
+    assert warm.run(lambda: doomed_search("killed", fuse), spares=0) == -signal.SIGKILL
     before = lanista.load("killed")
     assert before.stop_reason is None
     assert any(trial.state == "running" and trial.history for trial in before.trials)
     Path("doomed").unlink()
     Path("killed.epochs").unlink()
-    toys.output_of(python(KILLED, json.dumps(fuse), "killed", "whole"))
+    assert warm.run(lambda: [doomed_search(path, fuse) for path in ("killed", "whole")], spares=0) == 0
     epochs_on_resuming = len(Path("killed.epochs").read_text())
     resumed = lanista.load("killed")
     assert epochs_on_resuming == 24 - sum(len(trial.history) for trial in before.trials)

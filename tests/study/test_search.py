@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import toys
+import warm
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
@@ -109,24 +110,27 @@ def test_if_every_trial_fails_the_first_error_is_raised_and_the_path_stays_usabl
 
 
 def test_memory_stays_flat_around_a_trial_that_runs_out_of_it():
-    alive, counts = weakref.WeakSet(), []
+    def run():
+        alive, counts = weakref.WeakSet(), []
 
-    class Hungry(nn.Linear):
-        def forward(self, inputs):
-            outputs = super().forward(inputs)
-            if self.number % 20 == 7:
-                raise torch.OutOfMemoryError("out of memory")
-            return outputs
+        class Hungry(nn.Linear):
+            def forward(self, inputs):
+                outputs = super().forward(inputs)
+                if self.number % 20 == 7:
+                    raise torch.OutOfMemoryError("out of memory")
+                return outputs
 
-    def space(choose):
-        model = Hungry(4, 3)
-        model.number = choose.int("number", 0, 49)
-        alive.add(model)
-        return model
+        def space(choose):
+            model = Hungry(4, 3)
+            model.number = choose.int("number", 0, 49)
+            alive.add(model)
+            return model
 
-    study = toys.search(space, strategy=Grid(), callbacks=lambda study, trial: counts.append(len(alive)))
-    assert study.summary == "47 complete, 3 failed" and "OutOfMemoryError" in study.trials[7].error
-    assert max(counts) <= 4
+        study = toys.search(space, strategy=Grid(), callbacks=lambda study, trial: counts.append(len(alive)))
+        assert study.summary == "47 complete, 3 failed" and "OutOfMemoryError" in study.trials[7].error
+        assert max(counts) <= 4
+
+    assert warm.run(run) == 0  # each such trial is tried again on ranks, which would be slow to start
 
 
 @pytest.mark.parametrize("own_step", [False, True])

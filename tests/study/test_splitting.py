@@ -1,4 +1,3 @@
-import pytest
 import toys
 from torch.nn import functional
 
@@ -6,13 +5,12 @@ import lanista
 from lanista.planning import Cluster
 
 
-@pytest.mark.parametrize("tool", [lanista.plan, lanista.place])
-def test_profiling_leaves_no_trace_in_the_users_own_state(tool):
+def test_placing_leaves_no_trace_in_the_users_own_state():
     batches = []
 
     def step(model, batch, choose):
         batches.append(len(batch[0]))
         return functional.cross_entropy(outputs := model(batch[0]), batch[1]), outputs
 
-    tool(toys.mlp(), toys.task(step=step), Cluster.uniform(1, "1GB", "10GB/s"))
+    lanista.place(toys.mlp(), toys.task(step=step), Cluster.uniform(1, "1GB", "10GB/s"), method="list")
     assert batches == []

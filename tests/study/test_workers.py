@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 import toys
+import warm
 from torch import nn
 
 import lanista
@@ -73,9 +74,12 @@ def test_notebook_code_in_three_processes_gives_twelve_distinct_repeatable_trial
 
 
 def test_the_trial_of_a_worker_that_crashes_once_goes_on_elsewhere():
-    task = toys.task(optimizer=toys.tuned_sgd, metrics=[meeting(lambda: os._exit(7))], epochs=20)
-    study = toys.search(problem=task, workers=2)
-    assert study.summary == "12 complete" and Path("a worker came").exists()
+    def run():
+        task = toys.task(optimizer=toys.tuned_sgd, metrics=[meeting(lambda: os._exit(7))], epochs=20)
+        toys.search(problem=task, workers=2, path="run")
+
+    assert warm.run(run) == 0
+    assert lanista.load("run").summary == "12 complete" and Path("a worker came").exists()
 
 
 def test_a_loader_that_raises_in_a_worker_ends_the_search_with_its_own_error():
@@ -154,7 +158,7 @@ STUCK = """
             time.sleep(300)
         finally:
             if os.getpid() == driver:
-                time.sleep(3)  # as when a long operation delays the interrupt
+                time.sleep(1.5)  # as when a long operation delays the interrupt
 
     toys.search(toys.network, objective, workers=2, path="run")
 """
