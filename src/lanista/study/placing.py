@@ -32,15 +32,14 @@ def place(
 
     With `judge="measured"`, the best few placements are run on the devices.
     """
-    cluster = cluster_of(cluster)
-    with subject_of(model, task, choices, meta, flops) as subject:
-        search = functools.partial(_placed, subject.profile(sharing=len(cluster.devices)), cluster, options)
-        if options.get("judge") != "measured":
-            return search(options.get("judge"))
-        if not isinstance(task, Task) or options.get("workers", 1) != 1:
-            raise UsageError("The judge measured runs one placement at a time, and needs a Task to run it with.")
-        work = functools.partial(judging, search, subject.step)
-        return on_devices(cluster, work, Backends(True, False, device_for(model, None)))
+    cluster, subject = cluster_of(cluster), subject_of(model, task, choices, meta, flops)
+    search = functools.partial(_placed, subject.profile(sharing=len(cluster.devices)), cluster, options)
+    if options.get("judge") != "measured":
+        return search(options.get("judge"))
+    if not isinstance(task, Task) or options.get("workers", 1) != 1:
+        raise UsageError("The judge measured runs one placement at a time, and needs a Task to run it with.")
+    work = functools.partial(judging, search, subject.step)
+    return on_devices(cluster, work, Backends(True, False, device_for(model, None)))
 
 
 def _placed(profile: Profile, cluster: Cluster, options: dict[str, Any], judge: Any) -> Plan:

@@ -11,7 +11,7 @@ from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends, Fuse
-from lanista.graph.undoing import keeping_modes, undoing
+from lanista.graph.undoing import keeping_modes
 from lanista.parallel.auto import Auto
 from lanista.parallel.feed import SharedReader
 from lanista.parallel.mode import Parallel, start_alike
@@ -125,8 +125,7 @@ class _Job:
         task = self.task
         step = step_of(self.model, task, choose_from(self.choices))
         steps = task.epochs * (task.steps_per_epoch or batches_in(as_source(task.train, "train"), step.size))
-        with undoing(self.model, task.loss, task.step):
-            return auto.choose(Subject(step, self.backends.device), steps, self.backends)
+        return auto.choose(Subject(step, self.backends.device), steps, self.backends)
 
     def alone(self) -> Learner:
         with borrowed(self.backends.device), KernelThreads(1) as threads:

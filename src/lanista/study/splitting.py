@@ -1,9 +1,8 @@
 """`profile`, `plan` and `measure`: what a model's training step costs, and how to split it among devices."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from lanista.errors import UsageError, whole_number
 from lanista.exporting.inputs import described
 from lanista.fusion.backends import Backends
 from lanista.graph.examples import Call
-from lanista.graph.undoing import undoing
 from lanista.inspection.training_memory import default_loss
 from lanista.parallel.planned.modes import Planned
 from lanista.parallel.planned.planning import Subject, step_of
@@ -40,8 +38,7 @@ def profile(
     In place of a Task, give an example: an input, a tuple of them, or a dict of keywords. It then trains with AdamW.
     """
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-    with subject_of(model, task, choices, meta, flops, batch_size) as subject:
-        return subject.profile(batch_size, is_lean=False)
+    return subject_of(model, task, choices, meta, flops, batch_size).profile(batch_size, is_lean=False)
 
 
 def plan(
@@ -59,8 +56,7 @@ def plan(
     By default the plan keeps the maths of the plain loop: it flushes, and does not split a batch under batch norm.
     """
     cluster = cluster_of(cluster)
-    with subject_of(model, task, choices, meta, flops) as subject:
-        return subject.plan(cluster, **options)
+    return subject_of(model, task, choices, meta, flops).plan(cluster, **options)
 
 
 def measure(
@@ -69,10 +65,8 @@ def measure(
     """Run a few steps of `plan`, and compare them with its predictions. The model is not changed."""
     if not isinstance(plan, Plan) or not isinstance(task, Task):
         raise UsageError(f"Expected a Task and a Plan, not {type(task).__name__} and {type(plan).__name__}.")
-    with subject_of(model, task, choices) as subject:
-        mode = Planned.of(plan)
-        work = functools.partial(measure_plan, mode.plan, subject.step)
-        return mode.run(work, Backends(True, False, device_for(model, device)))
+    step, mode = subject_of(model, task, choices).step, Planned.of(plan)
+    return mode.run(functools.partial(measure_plan, mode.plan, step), Backends(True, False, device_for(model, device)))
 
 
 def cluster_of(cluster: Any) -> Cluster:
@@ -81,7 +75,6 @@ def cluster_of(cluster: Any) -> Cluster:
     return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)
 
 
-@contextlib.contextmanager
 def subject_of(
     model: Any,
     task: Any,
@@ -89,8 +82,7 @@ def subject_of(
     meta: bool | None = None,
     flops: float | None = None,
     batch_size: int | None = None,
-) -> Iterator[Subject]:
-    """Afterwards, what its steps did to Python state is undone."""
+) -> Subject:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise UsageError(f"Expected an nn.Module that runs as Python, not a {type(model).__name__}.")
     choose = choose_from(choices_for(model, choices))
@@ -100,8 +92,7 @@ def subject_of(
         call = described(task)[0]
         task = Task(train=(torch.zeros(1), torch.zeros(1)), step=_step_on_example)
         step = Step(model, task, choose, tuple(call), next((len(one) for one in call.tensors if one.ndim), 1))
-    with undoing(step.model, step.task.loss, step.task.step):
-        yield Subject(step, device_for(model, None), meta, flops)
+    return Subject(step, device_for(model, None), meta, flops)
 
 
 def _step_on_example(model: nn.Module, batch: Any, choose: Any) -> tuple[Tensor, None]:

@@ -95,6 +95,15 @@ def warming_up():
     return mlp(8, 2), blobs(step=step)
 
 
+def test_looking_at_a_step_does_not_advance_its_python_state():
+    expected, cluster = lanista.train(*warming_up(), fuse=False).history, Cluster.uniform(1, "1GB")
+    model, task = warming_up()
+    lanista.profile(model, task)
+    lanista.plan(model, task, cluster, microbatches=1, time_limit=0.1)
+    lanista.measure(model, task, lanista.place(model, task, cluster, method="single", judge="measured", evaluations=1))
+    assert lanista.train(model, task, parallel=Auto(2), fuse=False).history == expected
+
+
 def keep_python_state_through_planning(group):
     (model, task), backends = warming_up(), Backends(True, False, CPU)
     with warnings.catch_warnings(action="ignore"):

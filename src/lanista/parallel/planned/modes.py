@@ -8,7 +8,6 @@ from torch import nn
 
 from lanista.errors import UsageError, suggest, whole_number
 from lanista.fusion.backends import Backends
-from lanista.graph.undoing import undoing
 from lanista.parallel.mode import Parallel, RankLearner, Result, on_workers
 from lanista.planning import Cluster, Plan
 from lanista.planning.units import size
@@ -94,7 +93,6 @@ class Pipeline(Parallel):
         if group.rank == 0:
             subject = Subject(step_of(model, task, choose), backends.device)
             options = {name: getattr(self, name) for name in ("microbatches", "schedule", "replicate")}
-            with undoing(model, task.loss, task.step):
-                plan = subject.plan(cluster, time_limit=1.0 + group.size / 4, by_rule=backends.deterministic, **options)
+            plan = subject.plan(cluster, time_limit=1.0 + group.size / 4, by_rule=backends.deterministic, **options)
         mode = Planned(plan=group.broadcast_object(plan), timeout=self.timeout)
         return mode.learner(group, model, task, choose, seed, backends)

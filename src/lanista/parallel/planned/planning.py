@@ -13,6 +13,7 @@ from torch import nn
 from lanista.errors import Unsupported, UsageError, whole_number
 from lanista.fusion.compiled.optimizers import Updater
 from lanista.graph.graph import Node, Value
+from lanista.graph.undoing import keeping_modes
 from lanista.graph.watching import stored_bytes
 from lanista.parallel.planned.calls import use_fastest_kernels
 from lanista.parallel.planned.optimizers import check_optimizer
@@ -38,7 +39,10 @@ _NORM_NOTE = "Batch norm's statistics would change if the batch were split. To a
 
 
 class Subject:
-    """A model's training step, to be profiled on `device`. Unless it is estimated, that takes little memory."""
+    """A model's training step, to be profiled on `device`. Unless it is estimated, that takes little memory.
+
+    Every method leaves the model and the task's functions as they were.
+    """
 
     def __init__(self, step: Step, device: torch.device, meta: bool | None = None, flops: float | None = None) -> None:
         self.step = dataclasses.replace(step, engines=Engines(use_fastest_kernels, Updater))
@@ -53,7 +57,7 @@ class Subject:
         return self._profiles[key]
 
     def _profiled(self, step: Step, sharing: int, is_lean: bool) -> Profile:
-        with borrowed(self._device):
+        with borrowed(self._device), step.leaving_no_trace():
             if sharing > 1 and self._device.type == "cpu":
                 torch.set_num_threads(max(1, core_count() // sharing))
             if is_lean and not self._meta and self._flops is None:
@@ -188,15 +192,12 @@ class Subject:
     def _studio(self) -> Iterator[tuple[Studio, Any]]:
         step = self.step
         predictor = Predictor(step.model, step.task, step.choose, 0, None)
-        studio, modes = Studio(predictor, self._device), {module: module.training for module in step.model.modules()}
+        studio = Studio(predictor, self._device)
         if isinstance(predictor.loss_function, nn.Module):
             predictor.loss_function.to(self._device)
-        try:
+        with keeping_modes(step.model), step.leaving_no_trace():
             step.model.train()
             yield studio, map_tensors(predictor.placement.convert, step.batch)
-        finally:
-            for module, training in modes.items():
-                module.training = training
 
 
 def step_of(model: nn.Module, task: Task, choose: Choose, batch_size: int | None = None) -> Step:

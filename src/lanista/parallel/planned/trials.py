@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,18 +58,18 @@ class Measurement:
 
 def time_alone(step: Step, backends: Backends) -> float:
     """The ms of a step."""
-    with borrowed(backends.device), KernelThreads(1) as threads:
+    with borrowed(backends.device), step.leaving_no_trace(), KernelThreads(1) as threads:
         learner = backends.learner(copy_model(step.model), step.task, step.choose, 0, threads)
         return _step_time(learner, step, Group(0, [0]))
 
 
 def time_mode(mode: Parallel, step: Step, group: Group, backends: Backends) -> float:
-    with borrowed(backends.device), contextlib.closing(_learner(mode, step, group, backends)) as learner:
+    with _spare_learner(mode, step, group, backends) as learner:
         return _step_time(learner, step, group)
 
 
 def measure_plan(plan: Plan, step: Step, group: Group, backends: Backends) -> Measurement:
-    with borrowed(backends.device), contextlib.closing(_learner(Planned.of(plan), step, group, backends)) as learner:
+    with _spare_learner(Planned.of(plan), step, group, backends) as learner:
         assert isinstance(learner, PlanLearner)
         step_time = _step_time(learner, step, group)
         log = learner.executor.log = list[Operation]()
@@ -103,14 +103,17 @@ def judging(search: Callable[[Callable[[Plan], float]], Any], step: Step, group:
     return group.broadcast_object(None)
 
 
-def _learner(mode: Parallel, step: Step, group: Group, backends: Backends) -> Any:
+@contextlib.contextmanager
+def _spare_learner(mode: Parallel, step: Step, group: Group, backends: Backends) -> Iterator[Learner]:
     # A plan copies the weights that it holds, and never writes to the others.
     borrowed_weights = {
         id(weight): nn.Parameter(weight.data, weight.requires_grad)
         for weight in (step.model.parameters() if isinstance(mode, Planned) and group.is_launched else ())
     }
-    start_alike(model := copy_model(step.model, borrowed_weights), group)
-    return mode.learner(group, model, step.task, step.choose, 0, backends)
+    with borrowed(backends.device), step.leaving_no_trace():
+        start_alike(model := copy_model(step.model, borrowed_weights), group)
+        with contextlib.closing(mode.learner(group, model, step.task, step.choose, 0, backends)) as learner:
+            yield learner
 
 
 def _step_time(learner: Learner, step: Step, group: Group) -> float:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lanista.errors import LanistaError, UsageError
 from lanista.graph.copying import copy_model
 from lanista.graph.graph import Node as Call
+from lanista.graph.undoing import undoing
 from lanista.graph.watching import stored_bytes
 from lanista.inspection.model_graph import ModelGraph
 from lanista.inspection.recording import record_training
@@ -49,6 +50,10 @@ class Step:
     batch: Any
     size: int
     engines: Engines | None = None
+
+    def leaving_no_trace(self) -> contextlib.AbstractContextManager[None]:
+        """For passes that are no part of training: what they do to Python state, such as a counter, is undone."""
+        return undoing(self.model, self.task.loss, self.task.step)
 
 
 def profile_step(step: Step, meta: bool | None, flops: float | None) -> Profile:
