@@ -24,7 +24,7 @@ import numpy as np
 
 from lanista.planning import Cluster, Node, NoFit, Profile, solve
 from lanista.planning.contiguous import leanest, pipedream_split
-from lanista.planning.layout import Problem
+from lanista.planning.problem import Problem
 
 
 def rows_of(file):

@@ -26,7 +26,7 @@ from pathlib import Path
 
 from benchmarks.pipeline_plans import rows_of
 from lanista import placement
-from lanista.placement.placer import LEARNED
+from lanista.placement.solving import LEARNED
 from lanista.planning import NoFit
 
 MODELS = ("rnnlm", "nmt", "inception")

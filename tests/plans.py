@@ -11,9 +11,9 @@ import lanista
 from lanista.fusion.backends import Backends
 from lanista.parallel.planned.modes import Planned
 from lanista.parallel.planned.planning import step_of
-from lanista.parallel.planned.recording import Studio
+from lanista.parallel.planned.studio import Studio
 from lanista.planning import Cluster, Device, Link, Node, Profile, Stage, flushed
-from lanista.planning.layout import Problem
+from lanista.planning.problem import Problem
 from lanista.space.choose import Choose
 from lanista.study.single import _Job
 from lanista.training.batches import map_tensors

@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -70,6 +70,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def one_of(name: str, value: Any, known: Sequence[Any]) -> None:
+    """Raises a UsageError that names the argument, unless `value` is `known`."""
+    if value not in known:
+        names = list(map(str, known))
+        raise UsageError(f"{name} must be one of {', '.join(names)}, not {value!r}.{suggest(str(value), names)}")
 
 
 def seconds(name: str, value: Any) -> float:

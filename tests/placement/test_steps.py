@@ -14,8 +14,8 @@ import lanista
 from lanista import UsageError
 from lanista.placement import METHODS, GraphNetwork, place, place_profile
 from lanista.placement.learned.learner import Costs
-from lanista.placement.placer import LEARNED
 from lanista.placement.problem import UNFIT
+from lanista.placement.solving import LEARNED
 from lanista.planning import Cluster, Device, Link, Node, NoFit, Plan, Profile, Tie
 
 ONE_BYTE_A_MS = Link(1e3)

@@ -11,7 +11,7 @@ from lanista import UsageError
 from lanista.planning import Cluster, Device, Link, Node, NoFit, Profile, exact, simulate, solve
 from lanista.planning.bounds import lower_bound
 from lanista.planning.ideals import ideals_of
-from lanista.planning.layout import Problem
+from lanista.planning.problem import Problem
 from lanista.planning.segmented import Starts
 
 PLAIN = {"recompute": False, "replicate": False, "offload": False, "threads": 1}

@@ -13,7 +13,7 @@ from lanista import UsageError
 from lanista.cli.app import main
 from lanista.planning import Cluster, Link, Plan, Profile, solve
 from lanista.planning.contiguous import pipedream_split
-from lanista.planning.layout import Problem
+from lanista.planning.problem import Problem
 
 SHARED = Path(os.environ.get("LANISTA_SHARED", Path(__file__).parents[3] / "shared"))
 DATA = SHARED / "data/pipeline"

@@ -11,8 +11,9 @@ from lanista import UsageError
 from lanista.planning import Cluster, Device, Link, Node, NoFit, Plan, Profile, Stage, Tie, simulate, solve
 from lanista.planning.exact import best_schedule
 from lanista.planning.kernels import KEEP
-from lanista.planning.layout import Layout, Problem
-from lanista.planning.planner import SCHEDULES
+from lanista.planning.layout import Layout
+from lanista.planning.problem import Problem
+from lanista.planning.schedules import SCHEDULES
 
 PLAIN = {"recompute": False, "replicate": False, "offload": False, "threads": 1}
 

@@ -6,9 +6,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from lanista.errors import UsageError, whole_number
+from lanista.errors import one_of, whole_number
 from lanista.fusion.backends import Backends
-from lanista.parallel.mode import Parallel, RankLearner
+from lanista.parallel.mode import Parallel
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import ALGORITHMS, Group
 from lanista.space.choose import Choose
 from lanista.training.task import Task
@@ -29,9 +30,8 @@ class DataParallel(Parallel):
         super().__post_init__()
         whole_number("accumulate", self.accumulate)
         whole_number("bucket_bytes", self.bucket_bytes)
-        for name, known in (("algorithm", ["auto", *ALGORITHMS]), ("compression", list(_COMPRESSIONS))):
-            if getattr(self, name) not in known:
-                raise UsageError(f"{name} must be one of {known}, not {getattr(self, name)!r}.")
+        one_of("algorithm", self.algorithm, ["auto", *ALGORITHMS])
+        one_of("compression", self.compression, list(_COMPRESSIONS))
 
     @property
     def needs_network(self) -> bool:

@@ -9,7 +9,8 @@ from torch import nn
 from lanista.errors import Unsupported, UsageError, whole_number
 from lanista.fusion.backends import Backends
 from lanista.parallel.data_parallel import DataParallel
-from lanista.parallel.mode import Parallel, RankLearner
+from lanista.parallel.mode import Parallel
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import Group
 from lanista.space.choose import Choose
 from lanista.training.task import Task

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lanista.parallel.kvstore import KVStore
-from lanista.parallel.server import Server, check_separable
-from lanista.parallel.split import SplitLearner
+from lanista.parallel.optimizers import check_separable
+from lanista.parallel.server import Server
+from lanista.parallel.split_learner import SplitLearner
 from lanista.training.batches import Chunk, map_tensors
 
 

@@ -9,11 +9,9 @@ from torch.utils import _pytree as pytree
 from lanista.errors import Unsupported
 from lanista.graph.bytecode import is_library_module
 from lanista.graph.copying import copy_model
-from lanista.parallel.shards import Shard, length_of, rows_of
-from lanista.parallel.splitting import SplitBatch
+from lanista.parallel.shards import Shard, has_only_tensors_and_numbers, length_of, rows_of
+from lanista.parallel.split_batch import SplitBatch
 from lanista.runtime.seeding import private_generators, seed_everything
-
-_SETTINGS = (Tensor, type(None), bool, int, float)
 
 
 class _Pass(NamedTuple):
@@ -27,7 +25,7 @@ class _Pass(NamedTuple):
 def rehearse(model: nn.Module, inputs: tuple[Any, Any], mode: SplitBatch, gathers: bool) -> None:
     """Raises Unsupported if calls like `model(*args, **kwargs)` cannot be split by rows."""
     length = length_of(inputs)
-    if not length or not all(isinstance(leaf, _SETTINGS) for leaf in pytree.tree_leaves(inputs)):
+    if not length or not has_only_tensors_and_numbers(inputs):
         raise Unsupported("the model's inputs are not tensors with a row for each example")
     if gathers and _is_hooked(model):
         raise Unsupported("a forward hook would see only some rows, and may pass them to the loss")

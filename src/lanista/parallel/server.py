@@ -2,33 +2,15 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lanista.errors import Unsupported
 from lanista.fusion.compiled.optimizers import Updater
-from lanista.fusion.optimizers import is_hooked
+from lanista.parallel.optimizers import settings_for_later
 from lanista.runtime.collectives.group import Group
-
-_SEPARABLE = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD SparseAdam".split()
-
-
-def is_known_separable(optimizer: Any) -> bool:
-    name = type(optimizer).__name__
-    return name in _SEPARABLE and type(optimizer) is getattr(torch.optim, name, None)
-
-
-def check_separable(optimizer: Any, weights: Container[Tensor], is_tried: bool = False) -> None:
-    """Raises Unsupported unless a step on some of the weights is known to be a part of the step on all."""
-    if not (is_tried or is_known_separable(optimizer)):
-        raise Unsupported(f"the optimizer {type(optimizer).__name__} may need all the gradients in one place")
-    if is_hooked(optimizer):
-        raise Unsupported("the optimizer's step has a hook or a wrapper")
-    if any(weight not in weights for group in optimizer.param_groups for weight in group["params"]):
-        raise Unsupported("the optimizer holds a tensor that is not a parameter of the model")
 
 
 class Server:
@@ -45,11 +27,9 @@ class Server:
     def updater(self, keys: dict[Tensor, int], divisor: float) -> Callable[..., None]:
         """For `KVStore.set_updater`: a step with the optimizer's present settings, on gradients over `divisor`."""
         groups = [
-            {name: value.clone() if isinstance(value, Tensor) else value for name, value in group.items()}
-            | {"params": [keys[weight] for weight in group["params"] if weight in keys]}
-            for group in self._original.param_groups
+            group | {"params": [keys[weight] for weight in group["params"] if weight in keys]}
+            for group in settings_for_later(self._original)
         ]
-        self._original._opt_called = True  # or a scheduler warns that it was stepped first
 
         def update(gradients: dict[int, Tensor], stored: dict[int, Tensor]) -> None:
             for key, weight in stored.items():

@@ -45,6 +45,11 @@ def evenly(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
+def has_only_tensors_and_numbers(tree: Any) -> bool:
+    """Anything else, such as a list of texts, may have rows that `rows_of` would not split."""
+    return all(isinstance(leaf, Tensor | bool | int | float | None) for leaf in pytree.tree_leaves(tree))
+
+
 def length_of(tree: Any) -> int:
     return next((len(leaf) for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.ndim), 0)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lanista.fusion.compiled.optimizers import Updater
 from lanista.parallel.buckets import Buckets
-from lanista.parallel.split import SplitLearner
+from lanista.parallel.split_learner import SplitLearner
 from lanista.training.batches import Chunk
 
 

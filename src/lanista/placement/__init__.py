@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lanista.placement.placement import Placement
-from lanista.placement.placer import METHODS, place, place_profile, place_workload
+from lanista.placement.placer import place, place_profile, place_workload
+from lanista.placement.solving import METHODS
 
 if TYPE_CHECKING:
     from lanista.placement.learned.network import GraphNetwork

@@ -56,6 +56,12 @@ class Graph:
     def devices(self) -> int:
         return len(self.capacity)
 
+    @staticmethod
+    def without_nets(
+        time: np.ndarray, allowed: np.ndarray, size: np.ndarray, capacity: np.ndarray, is_accelerator: np.ndarray
+    ) -> "Graph":
+        return Graph(time, allowed, size, capacity, is_accelerator, *[np.zeros(0, int)] * 4)
+
     def with_nets(self, nets: Sequence[Sequence[int]], prices: Sequence[float] | np.ndarray) -> "Graph":
         """In place of its own. The first pin of each is its source."""
         starts, pins = packed(nets)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanista.planning.kernels import _entry, _part
+from lanista.planning import jit
 
 # The rows of `Simulation.node`, of `.device`, of `.clock` and of `.state`.
 FORWARD, BACKWARD, UPDATE, OUTPUT, KEPT, SCRATCH, RESIDENT, RETURNS = range(8)
@@ -94,18 +94,18 @@ class Nets(NamedTuple):
     held: np.ndarray
 
 
-@_part
+@jit.part
 def _random(seed: np.ndarray) -> float:
     seed[0] = seed[0] * 6364136223846793005 + 1442695040888963407
     return ((seed[0] >> 24) & 0xFFFFFFFFFF) * 2.0**-40
 
 
-@_part
+@jit.part
 def _below(seed: np.ndarray, count: int) -> int:
     return int(_random(seed) * count)
 
 
-@_part
+@jit.part
 def _destination(start: np.ndarray, near: np.ndarray, where: np.ndarray, node: int, count: int, seed: Any) -> int:
     """Mostly a neighbour's device, if that is not the node's own."""
     degree = start[node + 1] - start[node]
@@ -115,7 +115,7 @@ def _destination(start: np.ndarray, near: np.ndarray, where: np.ndarray, node: i
     return device
 
 
-@_part
+@jit.part
 def _send(model: Simulation, here: int, there: int, size: float, ready: float) -> float:
     """Returns when it arrives. A link carries one transfer at a time, whichever way."""
     link, duration = model.link, model.latency[here, there] + size * model.pace[here, there]
@@ -124,7 +124,7 @@ def _send(model: Simulation, here: int, there: int, size: float, ready: float) -
     return link[here, there]
 
 
-@_part
+@jit.part
 def _after_forward(model: Simulation, where: np.ndarray, node: int, end: float) -> None:
     costs, device, state, here = model.node, model.device, model.state, where[node]
     output = costs[OUTPUT, node]
@@ -149,7 +149,7 @@ def _after_forward(model: Simulation, where: np.ndarray, node: int, end: float) 
             device[HELD, here] -= max(0.0, costs[OUTPUT, source] - costs[KEPT, source])
 
 
-@_part
+@jit.part
 def _after_backward(model: Simulation, where: np.ndarray, node: int, end: float) -> None:
     costs, device, state, here = model.node, model.device, model.state, where[node]
     kept = max(costs[KEPT, node], costs[OUTPUT, node] if state[IS_SENT, node] else 0.0)
@@ -168,7 +168,7 @@ def _after_backward(model: Simulation, where: np.ndarray, node: int, end: float)
             device[HELD, there] += output
 
 
-@_part
+@jit.part
 def _run_pass(model: Simulation, where: np.ndarray, kind: int) -> None:
     """Events happen in order of time. Each device runs its nodes in `order`, and their backwards in reverse."""
     device, head, state, count = model.device, model.head, model.state, len(model.head)
@@ -191,7 +191,7 @@ def _run_pass(model: Simulation, where: np.ndarray, kind: int) -> None:
         device[PEAK, here] = max(device[PEAK, here], device[HELD, here])
 
 
-@_part
+@jit.part
 def _share_ties(model: Simulation, where: np.ndarray) -> None:
     """Each further holder of a tied weight sends its gradient to the first, gets the sum back, and updates a copy."""
     device = model.device
@@ -214,7 +214,7 @@ def _share_ties(model: Simulation, where: np.ndarray) -> None:
                 device[DUE, there] += model.tie[tie, TIE_UPDATE]
 
 
-@_part
+@jit.part
 def _step(model: Simulation, where: np.ndarray) -> tuple[float, float, float]:
     """The time of a step, the memory that is lacking as a share of a device's, and a time that guides a search."""
     device, head, state, count = model.device, model.head, model.state, len(model.head)
@@ -245,7 +245,7 @@ def _step(model: Simulation, where: np.ndarray) -> tuple[float, float, float]:
     return time, lacking, time + 0.02 * model.link[0, 0]
 
 
-@_part
+@jit.part
 def _latency(model: Calls, where: np.ndarray) -> tuple[float, float, float]:
     """As `_step`. The time is infinite if the calls wait for each other."""
     nodes, count, task = len(model.unit), len(model.held), model.task
@@ -306,7 +306,7 @@ def _latency(model: Calls, where: np.ndarray) -> tuple[float, float, float]:
     return (math.inf, lacking, math.inf) if left else (time, lacking, time + 0.02 * total)
 
 
-@_part
+@jit.part
 def _propose(moves: Moves, where: np.ndarray, seed: np.ndarray) -> None:
     """Sends a group or a run of nodes to another device, or exchanges two devices within a run."""
     nodes, count, kind = len(where), moves.allowed.shape[1], _random(seed)
@@ -330,7 +330,7 @@ def _propose(moves: Moves, where: np.ndarray, seed: np.ndarray) -> None:
             where[node] = here
 
 
-@_part
+@jit.part
 def _copy(source: np.ndarray, target: np.ndarray) -> int:
     """Returns how many items changed."""
     changes = 0
@@ -365,13 +365,13 @@ def _annealer(evaluate: Any) -> Any:
         return least, least_lacking
 
     anneal.__qualname__ = f"anneal{evaluate.__name__}"  # names its cache
-    return _entry(anneal)
+    return jit.entry(anneal)
 
 
 anneal_step, anneal_latency = _annealer(_step), _annealer(_latency)
 
 
-@_part
+@jit.part
 def _changes(nets: Nets, node: int, here: int, there: int) -> tuple[float, float]:
     """Of the two devices' loads, if `node` moved. No other load would change."""
     left = joined = 0.0
@@ -383,7 +383,7 @@ def _changes(nets: Nets, node: int, here: int, there: int) -> tuple[float, float
     return left * nets.pays[here] - nets.time[node, here], joined * nets.pays[there] + nets.time[node, there]
 
 
-@_part
+@jit.part
 def _shift(nets: Nets, where: np.ndarray, node: int, there: int) -> None:
     for index in range(nets.start[node], nets.start[node + 1]):
         nets.present[nets.net[index], where[node]] -= 1
@@ -391,13 +391,13 @@ def _shift(nets: Nets, where: np.ndarray, node: int, there: int) -> None:
     where[node] = there
 
 
-@_part
+@jit.part
 def _strain(nets: Nets, device: int, load: float, held: float, target: float, thrift: float) -> float:
     over, lacking = max(0.0, load / target - 1), max(0.0, held / nets.capacity[device] - 1)
     return over * (1 + 10 * over) + thrift * nets.pays[device] * load / target + 20 * lacking + 0.02 * (lacking > 0)
 
 
-@_entry
+@jit.entry
 def balance(
     nets: Nets, rows: np.ndarray, steps: int, hot: float, cold: float, target: float, thrift: float, seed: np.ndarray
 ) -> None:

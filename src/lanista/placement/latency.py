@@ -105,7 +105,7 @@ class Latency(Timed):
                 time = np.stack([graph.time[path][:, kind].min(1) for kind in (pays, ~pays)], 1)
                 allowed = np.stack([graph.allowed[path][:, kind].any(1) for kind in (pays, ~pays)], 1)
                 machine = np.array([graph.capacity[pays].max(), np.inf]), np.array([True, False])
-                line = Graph(time, allowed, size, *machine, *[np.zeros(0, int)] * 4).with_nets(
+                line = Graph.without_nets(time, allowed, size, *machine).with_nets(
                     [(step, step + 1) for step in range(len(path) - 1)],
                     [graph.inputs[reader][source] for source, reader in itertools.pairwise(path)],
                 )

@@ -11,7 +11,7 @@ from lanista.placement.drawing import as_svg
 from lanista.placement.problem import Problem
 from lanista.planning.files import PathLike, write
 from lanista.planning.plan import Plan
-from lanista.planning.report import _table
+from lanista.planning.report import text_table
 from lanista.planning.units import in_bytes
 
 _MEANINGS = {"throughput": "for the largest load", "latency": "of latency", "step": "a step"}
@@ -70,5 +70,5 @@ class Placement:
         return (
             f"{self.time:.2f} ms {_MEANINGS[self.problem.objective]}, by the method {self.method} in "
             f"{self.seconds:.1f} s.\nThe lower bound is {self.lower_bound:.2f} ms, a gap of {self.gap:.1%}.\n\n"
-            + _table(rows, "<>>>")
+            + text_table(rows, "<>>>")
         )

@@ -55,11 +55,11 @@ class Step(Timed):
                 nets[source].append(node)
         prices = [link.time(size) * (1 + returns) for size, returns in costs[[kernels.OUTPUT, kernels.RETURNS]].T]
         ties = [Shared(users, tie.resident(1), 2 * link.time(tie.trained)) for users, tie in self._tied]
-        size, nothing = costs[kernels.RESIDENT] + costs[kernels.KEPT], np.zeros(0, int)
+        size = costs[kernels.RESIDENT] + costs[kernels.KEPT]
         time = costs[: kernels.OUTPUT].sum(0)[:, None] / self._speed
         is_accelerator = np.array([device.kind.lower() != "cpu" for device in devices])
         capacity = np.array([device.memory for device in devices])
-        bare = Graph(time, np.ones(time.shape, bool), size, capacity, is_accelerator, *[nothing] * 4)
+        bare = Graph.without_nets(time, np.ones(time.shape, bool), size, capacity, is_accelerator)
         shares = size.copy()
         for tie in ties:
             shares[tie.users] += tie.size / len(tie.users)

@@ -1,6 +1,5 @@
 """The workload files of Tarnawski et al. (NeurIPS 2020), where "FPGA" means any accelerator."""
 
-import dataclasses
 import difflib
 import functools
 import graphlib
@@ -69,31 +68,37 @@ def read_workload(source: Source, objective: str, accelerators: int | None, memo
         memory = amount("maxSizePerFPGA", content["maxSizePerFPGA"]) if memory is None else memory
         if not count + cpus or not content["nodes"]:
             raise UsageError("a workload needs a node and a device.")
-    nodes, index = list[tuple[Any, ...]](), dict[str, int]()
-    for record in source.records(content, "nodes"):
-        with source.at(record.line):
-            check_keys(record, record, ["id", "fpgaLatency", "cpuLatency"])
-            _check_spelling(tuple(record))
-            if index.setdefault(name := _label(record, "id"), len(nodes)) != len(nodes):
-                raise UsageError(f"two nodes have the id {printable(name)}.")
-            colour = f"class {_label(record, 'colorClass')}" if "colorClass" in record else f"node {name}"
-            costs = _time(record, "fpgaLatency"), _time(record, "cpuLatency"), amount("size", record.get("size", 0))
-            flags = _flag(record, "supportedOnFpga", True), _flag(record, "isBackwardNode", False)
-            if not (flags[0] or cpus):
-                raise UsageError(f"node {printable(name)} runs only on a CPU, and maxCPUs is 0.")
-            nodes.append((*costs, *flags, colour, str(record.get("name", ""))))
-    fast, slow, size, is_supported, is_backward, colours, kinds = map(np.array, zip(*nodes, strict=True))
+    nodes = _nodes(source, content, has_cpu=cpus > 0)
+    fast, slow, size, is_supported, is_backward, colours, kinds = map(np.array, zip(*nodes.values(), strict=True))
     # No more devices than nodes can be used, and for latency a CPU stands for any number of cores.
     count, cpus = min(count, len(nodes)), min(cpus, 1 if objective == "latency" else len(nodes))
     pays = np.arange(count + cpus) < count
     time, allowed = np.where(pays, fast[:, None], slow[:, None]), is_supported[:, None] | ~pays
-    bare = Graph(time, allowed, size, np.where(pays, max(memory, 1e-9), np.inf), pays, *[np.zeros(0, int)] * 4)
-    nets, prices = _nets(source, content, index, objective == "latency")
+    bare = Graph.without_nets(time, allowed, size, np.where(pays, max(memory, 1e-9), np.inf), pays)
+    nets, prices = _nets(source, content, {name: at for at, name in enumerate(nodes)}, objective == "latency")
     forward = [[pin for pin in net if pin == net[0] or not is_backward[[pin, net[0]]].any()] for net in nets]
     devices = [f"acc{one}" for one in range(count)] + [f"cpu{one}" for one in range(cpus)]
-    graphs = bare.with_nets(nets, prices), bare.with_nets(forward, prices)
-    operations = Operations(list(index), kinds.tolist(), devices, *graphs, np.unique(colours, return_inverse=True)[1])
-    return dataclasses.replace(operations, flow=graphs[0]) if objective == "latency" else operations
+    graph = bare.with_nets(nets, prices)
+    flow = graph if objective == "latency" else bare.with_nets(forward, prices)
+    return Operations(list(nodes), kinds.tolist(), devices, graph, flow, np.unique(colours, return_inverse=True)[1])
+
+
+def _nodes(source: Source, content: Record, has_cpu: bool) -> dict[str, tuple[Any, ...]]:
+    """By id: its times on an accelerator and a CPU, its size, its two flags, its colour and its kind."""
+    nodes = dict[str, tuple[Any, ...]]()
+    for record in source.records(content, "nodes"):
+        with source.at(record.line):
+            check_keys(record, record, ["id", "fpgaLatency", "cpuLatency"])
+            _check_spelling(tuple(record))
+            if (name := _label(record, "id")) in nodes:
+                raise UsageError(f"two nodes have the id {printable(name)}.")
+            colour = f"class {_label(record, 'colorClass')}" if "colorClass" in record else f"node {name}"
+            costs = _time(record, "fpgaLatency"), _time(record, "cpuLatency"), amount("size", record.get("size", 0))
+            flags = _flag(record, "supportedOnFpga", True), _flag(record, "isBackwardNode", False)
+            if not (flags[0] or has_cpu):
+                raise UsageError(f"node {printable(name)} runs only on a CPU, and maxCPUs is 0.")
+            nodes[name] = *costs, *flags, colour, str(record.get("name", ""))
+    return nodes
 
 
 def _nets(

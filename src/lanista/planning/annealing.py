@@ -15,7 +15,8 @@ import numpy as np
 
 from lanista.planning.chain import shuffled
 from lanista.planning.kernels import BLOCKING, DARING, EVERY_BATCH, HINTS
-from lanista.planning.layout import Layout, Problem, by_score
+from lanista.planning.layout import Layout, by_score
+from lanista.planning.problem import Problem
 from lanista.planning.segmented import Starts
 
 _KEPT, _PATIENCE, _CLOSE_ENOUGH = 8, 60, 1.002

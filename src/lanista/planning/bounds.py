@@ -5,10 +5,11 @@ import time
 
 import numpy as np
 
+from lanista.planning import jit
 from lanista.planning.costs import versions_of
 from lanista.planning.ideals import Ideals, ideals_of
-from lanista.planning.kernels import KEEP, _entry
-from lanista.planning.layout import Problem
+from lanista.planning.kernels import KEEP
+from lanista.planning.problem import Problem
 
 _MOST_IDEALS, _LABELS, _PRECISION, _SLACK = 1000, 16, 1.001, 1 + 1e-6
 _CUT, _LINK, _WORK, _AFTER, _HELD, _SAVED, _RESIDENT = range(7)
@@ -72,7 +73,7 @@ def _table(problem: Problem, ideals: Ideals, speed: float) -> np.ndarray:
     return np.column_stack([cuts, crossing, work / speed, waited_for[-1] - waited_for, held, kept, resident])
 
 
-@_entry
+@jit.entry
 def _may_reach(
     table: np.ndarray,
     within: np.ndarray,

@@ -10,7 +10,8 @@ from lanista.planning import kernels
 from lanista.planning.chain import BACKWARD, FORWARD, RESIDENT, SAVED, TRAINED, UPDATE, Chain
 from lanista.planning.costs import INSTANT, Group
 from lanista.planning.kernels import KEEP, MEMORY, RECOMPUTE, REDUCE_PACE, SPEED
-from lanista.planning.layout import Layout, Problem
+from lanista.planning.layout import Layout
+from lanista.planning.problem import Problem
 
 _Stages = list[tuple[int, tuple[int, ...], int]]
 
@@ -75,9 +76,8 @@ def pipedream_split(problem: Problem) -> tuple[Layout, float]:
     plain = dataclasses.replace(problem, recompute=False)
     # PipeDream cuts the graph itself. Further orders, at random, stand in for that.
     chains = itertools.chain(problem.chains, problem.shuffled_chains())
-    in_time = (chain for number, chain in enumerate(chains) if not number or problem.seconds_left > 0)
-    found = (best_split(plain, chain, effort=3e7, limited=False) for chain in in_time)
-    loads = [(dataclasses.replace(layout, period=0.0).annealed(0).period, layout) for layout in found if layout]
+    found = (best_split(plain, chain, effort=3e7, limited=False) for chain in problem.in_time(chains))
+    loads = [(layout.at(0.0).period, layout) for layout in found if layout]
     predicted, layout = min(loads, key=lambda pair: pair[0])
     return dataclasses.replace(layout, problem=problem), predicted
 

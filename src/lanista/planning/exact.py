@@ -20,8 +20,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import dok_array
 
 from lanista.planning.chain import BACKWARD, FORWARD, RESIDENT, SAVED, Chain
-from lanista.planning.layout import Problem
+from lanista.planning.costs import Costs
 from lanista.planning.plan import Operation, Plan, Stage
+from lanista.planning.problem import Problem
 from lanista.planning.simulator import PER_STEP, simulate
 
 MOST_NODES = 24
@@ -51,28 +52,10 @@ def best_schedule(problem: Problem, stages: Sequence[Stage], batches: int = 1, b
     for key in durations:
         sharing[work[key[:2]].resource] += [key] * bool(durations[key])
     for keys in sharing.values():
-        program.require({"u": sum(map(durations.__getitem__, keys))}, 0.0, 1.0)
-        for a, b in itertools.combinations(keys, 2):
-            program.variable((a, b), -horizon - 1, horizon, is_whole=True)
-            program.require({b: 1, a: -1, (a, b): -1, "u": -durations[a]}, 0.0, math.inf)
-            program.require({b: 1, a: -1, (a, b): -1, "u": durations[b]}, -math.inf, 1.0)
-    for devices, fixed in costs.fixed.items():
-        memory = problem.cluster.devices[devices[0]].memory
-        mine = [index for index, stage in enumerate(stages) if stage.devices == devices]
+        _keep_apart(program, {key: durations[key] for key in keys}, horizon)
+    for devices in costs.fixed:
         for now in sharing[devices]:
-            terms, constant = collections.defaultdict[Any, float](float), fixed
-            for index, batch in itertools.product(mine, range(batches)):
-                for first, last, size in costs.holdings(index):
-                    # Count those that have begun, less those that have ended. K[b, a] is -1 - K[a, b].
-                    for key, sign in (((first, index, batch), size), ((last, index, batch), -size)):
-                        if key == now:
-                            constant -= min(sign, 0.0)
-                        elif (key, now) in program.columns:
-                            terms[key, now] += sign / memory
-                        else:
-                            terms[now, key] -= sign / memory
-                            constant -= sign
-            program.require(terms, -math.inf, 1 - constant / memory + 1e-10)
+            _keep_within_memory(program, costs, devices, batches, now)
     if (values := program.maximize("u", problem.seconds_left)) is None:
         return None
     period, operations = unit / values["u"], []
@@ -86,6 +69,34 @@ def best_schedule(problem: Problem, stages: Sequence[Stage], batches: int = 1, b
         problem.cluster, tuple(stages), tuple(operations), period, batches, f"{batches}-periodic", problem.updates
     )
     return None if plan.time_per_batch >= below * _BETTER or simulate(problem.profile, plan).faults else plan
+
+
+def _keep_apart(program: "_Program", durations: dict[Any, float], horizon: float) -> None:
+    """No two of these operations, which share a resource, overlap. It adds K for each pair."""
+    program.require({"u": sum(durations.values())}, 0.0, 1.0)
+    for a, b in itertools.combinations(durations, 2):
+        program.variable((a, b), -horizon - 1, horizon, is_whole=True)
+        program.require({b: 1, a: -1, (a, b): -1, "u": -durations[a]}, 0.0, math.inf)
+        program.require({b: 1, a: -1, (a, b): -1, "u": durations[b]}, -math.inf, 1.0)
+
+
+def _keep_within_memory(program: "_Program", costs: Costs, devices: tuple[int, ...], batches: int, now: Any) -> None:
+    """What the device holds fits when its operation `now` starts."""
+    memory = costs.cluster.devices[devices[0]].memory
+    mine = [index for index, stage in enumerate(costs.stages) if stage.devices == devices]
+    terms, constant = collections.defaultdict[Any, float](float), costs.fixed[devices]
+    for index, batch in itertools.product(mine, range(batches)):
+        for first, last, size in costs.holdings(index):
+            # Count those that have begun, less those that have ended. K[b, a] is -1 - K[a, b].
+            for key, sign in (((first, index, batch), size), ((last, index, batch), -size)):
+                if key == now:
+                    constant -= min(sign, 0.0)
+                elif (key, now) in program.columns:
+                    terms[key, now] += sign / memory
+                else:
+                    terms[now, key] -= sign / memory
+                    constant -= sign
+    program.require(terms, -math.inf, 1 - constant / memory + 1e-10)
 
 
 class _Program:

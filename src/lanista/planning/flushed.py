@@ -18,8 +18,9 @@ import numpy as np
 
 from lanista.planning.chain import BACKWARD, FORWARD
 from lanista.planning.costs import INSTANT, Costs
-from lanista.planning.layout import Layout, Problem
+from lanista.planning.layout import Layout
 from lanista.planning.plan import Operation, Plan, Stage
+from lanista.planning.problem import Problem
 from lanista.planning.simulator import PER_STEP
 
 Key = tuple[str, int, int]

@@ -1,17 +1,15 @@
 """The planner's inner loops, which Numba compiles once and caches.
 
 They are in one file because the cache notices changes only to a function's own file, and they allocate nothing,
-which keeps the first compilation to a few seconds. `layout.py`, `contiguous.py` and `annealing.py` call them.
+which keeps the first compilation to a few seconds. `layout.py` calls `anneal`, and `contiguous.py` calls `split`.
 """
 
-import contextlib
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
-from numba.extending import register_jitable
 
+from lanista.planning import jit
 from lanista.planning.chain import BACKWARD, FORWARD, RESIDENT, SAVED, TRAINED, UPDATE, Tables
 from lanista.planning.costs import INSTANT
 
@@ -30,18 +28,9 @@ UNFIT = 1e12
 """The score of a layout that does not fit is this, times the fullest device's share of its memory."""
 
 _EPSILON = INSTANT / 100
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
-_part = register_jitable(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-def _entry(function: Any) -> Any:
-    compiled = numba.njit(no_cfunc_wrapper=True, nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # there is no folder that can be written to
-        compiled.enable_caching()
-    return compiled
-
-
-@_part
+@jit.part
 def _scratch(table: np.ndarray, first: int, end: int) -> float:
     level = 0
     while 2 << level <= end - first:
@@ -49,14 +38,14 @@ def _scratch(table: np.ndarray, first: int, end: int) -> float:
     return max(table[level, first], table[level, end - (1 << level)])
 
 
-@_part
+@jit.part
 def outer_span(inner: float, load: float, cycle: float) -> float:
     """The rule of 1F1B*: a stage joins the group of those after it if they fit in a cycle, or else starts another."""
     turns = np.floor((inner + _EPSILON / 2) / cycle)
     return inner + load if inner + load <= (turns + 1) * cycle + _EPSILON / 2 else (turns + 1) * cycle + load
 
 
-@_entry
+@jit.entry
 def split(
     tables: Tables,
     places: np.ndarray,
@@ -163,7 +152,7 @@ class Bench(NamedTuple):
     holdings: np.ndarray
 
 
-@_part
+@jit.part
 def _price(tables: Tables, bench: Bench, rows: np.ndarray, count: int) -> tuple[float, float]:
     """Find durations and fixed memory. Returns the greatest load of a resource, and the groups' root mean square."""
     sums, groups, durations, resources, loads = tables.sums, bench.groups, bench.durations, bench.resources, bench.loads
@@ -212,7 +201,7 @@ def _price(tables: Tables, bench: Bench, rows: np.ndarray, count: int) -> tuple[
     return most / bench.batches, math.sqrt(squares / len(groups)) / bench.batches
 
 
-@_part
+@jit.part
 def _place(bench: Bench, at: int, batch: int, moment: float, direction: int, hints: int, period: float) -> float:
     """Put an operation in a gap, as soon after `moment` as can be, or (direction -1) ending as shortly before it.
 
@@ -259,7 +248,7 @@ def _place(bench: Bench, at: int, batch: int, moment: float, direction: int, hin
     return moment + direction * (wait + duration)
 
 
-@_part
+@jit.part
 def _arrange(bench: Bench, rows: np.ndarray, count: int, shifts: np.ndarray, period: float) -> float:
     """Schedule from the last stage outwards, so that each batch is held as briefly as the gaps allow.
 
@@ -298,7 +287,7 @@ def _arrange(bench: Bench, rows: np.ndarray, count: int, shifts: np.ndarray, per
     return longest
 
 
-@_part
+@jit.part
 def _hold(bench: Bench, row: int, first: int, last: int, size: float, cycle: float) -> float:
     """Note bytes held from one operation's start to another's end. Returns those that are held at every moment."""
     start = bench.starts[first] / cycle
@@ -308,7 +297,7 @@ def _hold(bench: Bench, row: int, first: int, last: int, size: float, cycle: flo
     return size * (max(1.0, turns + bench.blur / 2) if bench.blur and first != last else np.floor(turns))
 
 
-@_part
+@jit.part
 def _overflow(tables: Tables, bench: Bench, rows: np.ndarray, count: int, period: float) -> tuple[float, float]:
     """The sum of the shares of their memory that the groups lack, and the greatest share that any needs."""
     total, fullest, holdings, batches = 0.0, 0.0, bench.holdings, bench.batches
@@ -353,13 +342,13 @@ def _overflow(tables: Tables, bench: Bench, rows: np.ndarray, count: int, period
     return total, fullest
 
 
-@_part
+@jit.part
 def _random(state: np.ndarray) -> float:
     state[0] = state[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
     return (np.int64(state[0] >> np.uint64(12)) + 0.5) / 2.0**52
 
 
-@_part
+@jit.part
 def _copy(source: np.ndarray, target: np.ndarray, first: int, end: int, shift: int) -> None:
     for step in range(end - first):
         row = end - 1 - step if shift > 0 else first + step
@@ -367,7 +356,7 @@ def _copy(source: np.ndarray, target: np.ndarray, first: int, end: int, shift: i
             target[row + shift, column] = source[row, column]
 
 
-@_part
+@jit.part
 def _mutate(tables: Tables, bench: Bench, rows: np.ndarray, count: int, random: np.ndarray) -> int:
     """Change a layout a little, and return its new number of stages."""
     pick, stage = _random(random), int(_random(random) * count)
@@ -421,7 +410,7 @@ def _mutate(tables: Tables, bench: Bench, rows: np.ndarray, count: int, random: 
     return count
 
 
-@_entry
+@jit.entry
 def anneal(
     tables: Tables,
     bench: Bench,

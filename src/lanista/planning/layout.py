@@ -1,93 +1,19 @@
 """`Layout`: an allocation of a chain with a periodic schedule, in the form that the solvers work on."""
 
 import dataclasses
-import functools
 import itertools
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lanista.planning import kernels
-from lanista.planning.chain import Chain, chains_of, shuffled
-from lanista.planning.cluster import Cluster
-from lanista.planning.costs import Costs, Group, versions_of
-from lanista.planning.kernels import KEEP, OFFLOAD, RECOMPUTE, UNFIT, Bench
+from lanista.planning.chain import Chain
+from lanista.planning.kernels import OFFLOAD, RECOMPUTE, UNFIT, Bench
 from lanista.planning.plan import KINDS, Operation, Plan, Stage
-from lanista.planning.profile import Profile
+from lanista.planning.problem import Groups, Problem
 from lanista.planning.simulator import PER_STEP
-
-Groups = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Problem:
-    profile: Profile
-    cluster: Cluster
-    updates: str = "two-version"
-    flush: int = 0
-    """The micro-batches in a step, if there is a flush."""
-    recompute: bool = False
-    offload: bool = False
-    replicate: bool = False
-    deadline: float = math.inf
-    known_chains: dict[int, list[Chain]] = dataclasses.field(default_factory=dict)
-    """By the number of versions. Variants of a problem share them."""
-
-    @property
-    def chains(self) -> list[Chain]:
-        if (versions := versions_of(self.updates)) not in self.known_chains:
-            self.known_chains[versions] = chains_of(self.profile, versions)
-        return self.known_chains[versions]
-
-    def shuffled_chains(self) -> Iterator[Chain]:
-        seen = set()
-        for seed in range(24 if len(self.chains) > 1 else 0):
-            if (order := tuple(shuffled(self.profile, seed))) not in seen:
-                seen.add(order)
-                yield self.chain_in(list(order))
-
-    def chain_in(self, order: list[str]) -> Chain:
-        return Chain(self.profile, order, versions_of(self.updates))
-
-    @functools.cached_property
-    def singles(self) -> Groups:
-        return tuple((device,) for device in range(len(self.cluster.devices)))
-
-    @functools.cached_property
-    def links(self) -> np.ndarray:
-        """[device, device] is (ms per byte, latency)."""
-        machines = np.array([device.machine for device in self.cluster.devices])
-        levels = (self.cluster.network, self.cluster.link)
-        table = np.array([(1e3 / link.bandwidth, link.latency) if link else (0.0, 0.0) for link in levels])
-        return table[(machines[:, None] == machines).astype(np.int64)]
-
-    @property
-    def offloads(self) -> bool:
-        return self.offload and any(device.host_bandwidth for device in self.cluster.devices)
-
-    @property
-    def modes(self) -> list[int]:
-        return [KEEP] + [RECOMPUTE] * self.recompute + [OFFLOAD] * self.offloads
-
-    @property
-    def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
-
-    def costs(self, stages: Sequence[Stage]) -> Costs:
-        return Costs(self.profile, self.cluster, stages, versions_of(self.updates))
-
-    @functools.cached_property
-    def tables_of(self) -> Callable[[Groups], tuple[np.ndarray, np.ndarray]]:
-        return functools.cache(self._tables_of)
-
-    def _tables_of(self, groups: Groups) -> tuple[np.ndarray, np.ndarray]:
-        """A group is a run of devices, so the link between two groups is that between their far ends."""
-        firsts, lasts = (np.array([group[end] for group in groups]) for end in (0, -1))
-        links = self.links[np.minimum.outer(firsts, firsts), np.maximum.outer(lasts, lasts)]
-        return np.array([Group.of(self.cluster, group) for group in groups], float), np.ascontiguousarray(links)
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,17 +77,21 @@ class Layout:
         """
         return self._run(steps, seed, heat, cold, penalty, ceiling)[0]
 
+    def at(self, period: float) -> "Layout":
+        """Judged at another period. At 0, its period is the greatest load."""
+        return dataclasses.replace(self, period=period).annealed(0)
+
     def tightened(self) -> "Layout":
         """At the least period that fits, by bisection. That is exact for 1F1B*, whose memory falls with the period."""
-        best = dataclasses.replace(self, period=0.0).annealed(0)
+        best = self.at(0.0)
         low = best.period
         if best.fits:
             return min(best, self, key=by_score)
-        best = self if self.fits else dataclasses.replace(self, period=self.serial_time).annealed(0)
+        best = self if self.fits else self.at(self.serial_time)
         high = best.period
         while best.fits and high > low * (1 + 1e-9):
             middle = math.sqrt(low * high)
-            trial = dataclasses.replace(self, period=middle).annealed(0)
+            trial = self.at(middle)
             low, high = (low, middle) if trial.fits else (middle, high)
             best = min(trial, best, key=by_score)
         return best
@@ -211,10 +141,8 @@ class Layout:
         room = count + 3 + (32 + 2 * len(self.groups) if steps else 0)
         layouts, timings = np.zeros((3, room, 5), np.int64), np.tile([*self.shifts, float(self.period)], (3, 1))
         layouts[:, : count + 1], bench = self.rows, self._bench(room)
-        cooling, random = (
-            (cold / heat) ** (1 / max(steps, 1)),
-            np.random.SeedSequence(seed).generate_state(1, np.uint64),
-        )
+        cooling = (cold / heat) ** (1 / max(steps, 1))
+        random = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         score, count = kernels.anneal(
             self.chain.tables,
             bench,

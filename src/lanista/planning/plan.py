@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lanista.errors import UsageError, whole_number
+from lanista.errors import UsageError, one_of, whole_number
 from lanista.planning.cluster import Cluster, read_cluster
 from lanista.planning.files import PathLike, Record, Source, as_json, check_keys, header, names, write
 from lanista.planning.units import amount
@@ -126,8 +126,7 @@ def read_measured(path: PathLike, plan: Plan) -> list[Operation]:
 def _read_plan(source: Source, content: Record) -> Plan:
     with source.at(content.line):
         check_keys(content, content, ["cluster", "stages", "operations", "period", "batches", "schedule", "updates"])
-        if content["updates"] not in UPDATES:
-            raise UsageError(f"updates must be one of {', '.join(UPDATES)}, not {content['updates']!r}.")
+        one_of("updates", content["updates"], UPDATES)
         if not isinstance(content["cluster"], Record) or not isinstance(content.get("flushed") or content, Record):
             raise UsageError("cluster and flushed must be objects.")
         facts: dict[str, Any] = {
@@ -174,7 +173,6 @@ def _read_stage(record: Record, count: int) -> Stage:
 
 def _read_operation(record: Record, stages: int, batches: int) -> Operation:
     check_keys(record, Operation._fields, Operation._fields[:4])
-    if record["kind"] not in KINDS:
-        raise UsageError(f"kind must be one of {', '.join(KINDS)}, not {record['kind']!r}.")
+    one_of("kind", record["kind"], KINDS)
     place = _index("stage", record["stage"], stages), _index("batch", record["batch"], batches)
     return Operation(record["kind"], *place, *(amount(key, record.get(key, 0.0)) for key in ("start", "duration")))

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lanista.errors import UsageError, suggest, whole_number
+from lanista.errors import UsageError, one_of, whole_number
 from lanista.planning import flushed
 from lanista.planning.annealing import search
 from lanista.planning.bounds import lower_bound
@@ -14,18 +14,18 @@ from lanista.planning.cluster import Cluster, Link
 from lanista.planning.contiguous import best_split, leanest, pipedream_split
 from lanista.planning.costs import INSTANT
 from lanista.planning.kernels import KEEP, MOST_BATCHES, RECOMPUTE, UNFIT
-from lanista.planning.layout import Layout, Problem, by_score
+from lanista.planning.layout import Layout, by_score
 from lanista.planning.plan import Plan, Usage
+from lanista.planning.problem import Problem, check_profile_and_cluster
 from lanista.planning.profile import Node, Profile
+from lanista.planning.schedules import ORDERS, SCHEDULES, STALE
 from lanista.planning.shortfall import NoFit, no_fit
 from lanista.planning.simulator import simulate
 from lanista.planning.special import special_split
 from lanista.planning.units import amount
+from lanista.runtime.cores import core_count
 
 METHODS = ("search", "contiguous", "pipedream", "special", "ilp")
-ORDERS = ("1f1b", "zero-bubble", "interleaved", "gpipe")
-STALE = ("periodic", "1f1b*", "stash")
-SCHEDULES = ("flush", *ORDERS, *STALE)
 TIME_LIMIT = 6.0
 
 _STALE_NOTE = (
@@ -54,7 +54,7 @@ def solve(
     _check_scale(profile, cluster)
     devices, is_stale = len(cluster.devices), schedule in STALE
     count = min(4 * devices, max(32, devices)) if microbatches is None else whole_number("microbatches", microbatches)
-    threads = _cores() if threads is None else whole_number("threads", threads)
+    threads = min(core_count(), 8) if threads is None else whole_number("threads", threads)
     _compile()
     # The first call on a machine compiles, and must still have time to search.
     limit = max(limit - (time.monotonic() - began), limit / 3)
@@ -67,8 +67,7 @@ def solve(
     problem = Problem(profile, cluster, "flush", count, **rules, deadline=time.monotonic() + limit)
     if not is_stale:
         return _flushed_plan(problem, schedule, method, threads, ())
-    updates = "stash" if schedule == "stash" else "two-version"
-    stale = dataclasses.replace(problem, updates=updates, flush=0, deadline=problem.deadline - limit / 4)
+    stale = dataclasses.replace(problem, updates=STALE[schedule], flush=0, deadline=problem.deadline - limit / 4)
     method = "contiguous" if schedule == "1f1b*" and method == "search" else method
     plan, layouts = _stale_plan(stale, method, batches, threads)
     with contextlib.suppress(NoFit):
@@ -78,13 +77,9 @@ def solve(
 
 
 def _check(profile: Any, cluster: Any, schedule: str, method: str, batches: int | None) -> None:
-    if not isinstance(profile, Profile) or not isinstance(cluster, Cluster):
-        raise UsageError(
-            f"Expected a Profile and a Cluster, not {type(profile).__name__} and {type(cluster).__name__}."
-        )
-    for name, value, known in (("schedule", schedule, SCHEDULES), ("method", method, METHODS)):
-        if value not in known:
-            raise UsageError(f"{name} must be one of {', '.join(known)}, not {value!r}.{suggest(str(value), known)}")
+    check_profile_and_cluster(profile, cluster)
+    one_of("schedule", schedule, SCHEDULES)
+    one_of("method", method, METHODS)
     if method in ("ilp", "special") and schedule not in ("periodic", "flush")[: 1 + (method == "special")]:
         raise UsageError(f"The method {method} does not give {schedule} schedules. Use the schedule periodic.")
     if schedule == "interleaved" and (method != "search" or not 2 <= len(cluster.devices) <= len(profile.nodes) / 2):
@@ -120,21 +115,10 @@ def _check_scale(profile: Profile, cluster: Cluster) -> None:
         raise UsageError(f"A device's memory is in bytes, so it cannot be {memory:g}.")
 
 
-def _cores() -> int:
-    from joblib import cpu_count
-
-    return min(cpu_count(), 8)
-
-
 def _compile() -> None:
     problem = Problem(Profile([Node(name, 1.0, 1.0, 1.0) for name in "ab"]), Cluster.uniform(2, 10, 1000))
     best_split(problem, problem.chains[0])
     lower_bound(problem)
-
-
-def _in_time(problem: Problem, items: Iterable[Any]) -> Iterator[Any]:
-    """The first in any case."""
-    return (item for number, item in enumerate(items) if not number or problem.seconds_left > 0)
 
 
 def _splits(problem: Problem, schedule: str = "1f1b*") -> list[Layout]:
@@ -142,7 +126,7 @@ def _splits(problem: Problem, schedule: str = "1f1b*") -> list[Layout]:
     found = []
     for replicate in (False, True)[: 1 + problem.replicate]:
         rules = dataclasses.replace(problem, replicate=replicate)
-        found += [best_split(rules, chain, schedule) for chain in _in_time(problem, problem.chains)]
+        found += [best_split(rules, chain, schedule) for chain in problem.in_time(problem.chains)]
     return sorted(filter(None, found), key=by_score)
 
 
@@ -154,8 +138,8 @@ def _layouts(
         return [pipedream_split(problem)[0].tightened()]
     seeds = _splits(problem)
     if method == "search" and seeds and not problem.flush:
-        brief = dataclasses.replace(problem, replicate=False, deadline=time.monotonic() + problem.seconds_left / 20)
-        others = (best_split(brief, chain) for chain in _in_time(brief, problem.shuffled_chains()))
+        brief = dataclasses.replace(problem.hurried(0.05), replicate=False)
+        others = (best_split(brief, chain) for chain in brief.in_time(problem.shuffled_chains()))
         seeds += sorted((dataclasses.replace(one, problem=problem) for one in others if one), key=by_score)[:4]
     for layout in known[:2] if method == "search" else ():
         seeds.append(
@@ -163,12 +147,12 @@ def _layouts(
         )
     if not seeds or (method == "search" and len(problem.cluster.devices) == 1):
         modes = problem.modes if method == "search" else [KEEP]
-        seeds += [leanest(problem, chain, mode) for chain in _in_time(problem, problem.chains) for mode in modes]
+        seeds += [leanest(problem, chain, mode) for chain in problem.in_time(problem.chains) for mode in modes]
     seeds.sort(key=by_score)
     if method == "special":
         specials = (
             special_split(problem, chain, seeds[0].serial_time if not seeds[0].fits else seeds[0].period)
-            for chain in _in_time(problem, problem.chains)
+            for chain in problem.in_time(problem.chains)
         )
         return sorted([*seeds, *filter(None, specials)], key=by_score)
     if method == "contiguous":
@@ -218,8 +202,7 @@ def _stale_plan(problem: Problem, method: str, batches: int | None, threads: int
             raise UsageError(
                 f"The ILP takes at most {exact.MOST_NODES} nodes, and this profile has {len(problem.profile.nodes)}."
             )
-        brief = dataclasses.replace(problem, deadline=time.monotonic() + problem.seconds_left / 4)
-        layouts = _layouts(brief, "search", judge.bound, batches or 1, threads, ())
+        layouts = _layouts(problem.hurried(0.25), "search", judge.bound, batches or 1, threads, ())
     else:
         layouts = _layouts(problem, method, judge.bound, batches, threads, ())
     for layout in layouts[:1] + layouts[-1:]:
@@ -232,20 +215,19 @@ def _stale_plan(problem: Problem, method: str, batches: int | None, threads: int
         proof = f"No {batches or 1}-periodic plan without replicas or offloading is faster{scope}."
         notes.append(proof if is_proved else "The ILP ran out of time, so a faster plan may exist.")
     elif method == "pipedream":
-        predicted = dataclasses.replace(layouts[0], period=0.0).annealed(0).period
+        predicted = layouts[0].at(0.0).period
         notes.append(f"PipeDream's own model, which ignores memory, predicts {predicted:.6g} ms per batch.")
     return judge.verdict(method != "search", notes), layouts
 
 
 def _flushed_plan(problem: Problem, schedule: str, method: str, threads: int, known: Sequence[Layout]) -> Plan:
     judge = _Judge(problem)
-    for order in _in_time(problem, ORDERS[:3]) if schedule == "flush" else [schedule]:
-        for stages in _in_time(problem, _allocations_for(problem, order, method)):
+    for order in problem.in_time(ORDERS[:3]) if schedule == "flush" else [schedule]:
+        for stages in problem.in_time(_allocations_for(problem, order, method)):
             judge.offer(flushed.in_order(problem, stages, order))
     if schedule == "flush" and (judge.best is None or problem.seconds_left > 0):
         # Some time is kept for timing what the search finds.
-        brief = dataclasses.replace(problem, deadline=time.monotonic() + 0.8 * problem.seconds_left)
-        for layout in _in_time(problem, _layouts(brief, method, judge.bound, 1, threads, known)):
+        for layout in problem.in_time(_layouts(problem.hurried(0.8), method, judge.bound, 1, threads, known)):
             judge.offer(flushed.unrolled(layout))
             if problem.seconds_left > 0:
                 judge.offer(flushed.in_order(problem, layout.stages, "zero-bubble"))

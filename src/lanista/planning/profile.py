@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import graphlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from lanista.planning.units import amount
 MOST_NODES = 200_000
 
 
-def _figure(name: str, value: Any) -> float:
+def figure(name: str, value: Any) -> float:
     if amount(name, value) > 1e18:
         raise UsageError(f"{name} is {value:g}, which is too large to be real. Times are in ms, and sizes in bytes.")
     return float(value)
@@ -33,7 +32,7 @@ class Weights:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is float:
-                _figure(field.name, getattr(self, field.name))
+                figure(field.name, getattr(self, field.name))
         if self.frozen > self.weights:
             raise UsageError(f"frozen is a part of weights, so {self.frozen:g} cannot exceed {self.weights:g}.")
 
@@ -68,7 +67,7 @@ class Node(Weights):
         super().__post_init__()
         if not isinstance(self.name, str) or not isinstance(self.operation, str):
             raise UsageError(f"name and operation must be text, not {self.name!r} and {self.operation!r}.")
-        _figure("saved", self.kept)
+        figure("saved", self.kept)
         object.__setattr__(self, "inputs", tuple(dict.fromkeys(names("inputs", self.inputs))))
         if self.weight_backward > self.backward:
             raise UsageError(f"weight_backward is a part of backward, so it cannot exceed {self.backward:g}.")
@@ -147,9 +146,11 @@ class Profile:
     @staticmethod
     def load(path: PathLike) -> "Profile":
         """From our JSON, or from PipeDream's graph.txt."""
+        from lanista.planning.pipedream import read_pipedream  # it imports this module
+
         source = Source(path)
         is_json = source.text.lstrip().startswith(("{", "["))
-        lines, facts = _read_json(source) if is_json else _read_pipedream(source)
+        lines, facts = _read_json(source) if is_json else read_pipedream(source)
         try:
             nodes = [part for part, _ in lines if isinstance(part, Node)]
             return Profile(nodes, [part for part, _ in lines if isinstance(part, Tie)], **facts)
@@ -166,11 +167,11 @@ def _as_dict(part: Node | Tie) -> dict[str, Any]:
     return {field.name: value for field in fields if (value := getattr(part, field.name)) != field.default}
 
 
-_Parts = tuple[list[tuple[Any, int]], dict[str, Any]]
+Parts = tuple[list[tuple[Any, int]], dict[str, Any]]
 """Each node and tie with its line, and the profile's other fields."""
 
 
-def _read_json(source: Source) -> _Parts:
+def _read_json(source: Source) -> Parts:
     content, lines = source.document("profile"), []
     with source.at(content.line):
         check_keys(content, ["format", "version", "batch_size", "notes", "nodes", "ties"], ["nodes"])
@@ -183,61 +184,3 @@ def _read_json(source: Source) -> _Parts:
                 check_keys(record, known, required)
                 lines.append((kind(**record), record.line))
     return lines, {key: content[key] for key in ("batch_size", "notes") if key in content}
-
-
-_PIPEDREAM_FIELDS = {
-    "forward_compute_time": "forward",
-    "backward_compute_time": "backward",
-    "activation_size": "output",
-    "parameter_size": "weights",
-}
-_PIPEDREAM_NOTE = (
-    "PipeDream's profiles have no optimizer state, and half of a weighted node's backward is taken to be its weights'."
-)
-
-
-def _read_pipedream(source: Source) -> _Parts:
-    found, edges, loaders = [], [], set()
-    for number, line in enumerate(source.text.split("\n"), 1):
-        parts = " ".join(line.split()).split(" -- ")
-        with source.at(number):
-            if len(parts) == 2 and "=" not in parts[1]:
-                edges.append((parts[0], parts[1], number))
-            elif len(parts) > 2:
-                node = _pipedream_node(parts)
-                if re.fullmatch(r"Input\d*", node.operation):  # it times the loading of data
-                    loaders.add(node.name)
-                else:
-                    found.append((node, number))
-            elif line.strip():
-                raise UsageError(
-                    "expected JSON, or PipeDream's `name -- description -- forward_compute_time=...` or "
-                    f"`producer -- consumer`, not {line.strip()[:60]!r}."
-                )
-    inputs: dict[str, list[str]] = {node.name: [] for node, _ in found}
-    for producer, consumer, number in edges:
-        for name in (producer, consumer):
-            if name not in inputs and name not in loaders:
-                raise source.fault(number, f"there is no node {name!r}.")
-        if producer in inputs and consumer in inputs:
-            inputs[consumer].append(producer)
-    if len(found) > 1 and not edges:
-        raise source.fault(found[-1][1], "no edges follow the nodes. Was the file cut short?")
-    # The file lists nodes in no order, but numbers them as they ran.
-    found.sort(key=lambda entry: (len(entry[0].name), entry[0].name))
-    lines = [(dataclasses.replace(node, inputs=tuple(inputs[node.name])), number) for node, number in found]
-    return lines, {"notes": [_PIPEDREAM_NOTE]}
-
-
-def _pipedream_node(parts: list[str]) -> Node:
-    given = dict(re.findall(r"\b(\w+)\s*=\s*(.*?)\s*(?:,\s*(?=\w+\s*=)|$)", parts[2]))
-    check_keys(given, _PIPEDREAM_FIELDS, _PIPEDREAM_FIELDS)
-    fields: dict[str, Any] = {}
-    for theirs, ours in _PIPEDREAM_FIELDS.items():
-        try:
-            values = [float(value) for value in given[theirs].strip("[]").split(";")]
-        except ValueError:
-            raise UsageError(f"{theirs} must be a number such as 12.5, not {given[theirs]!r}.") from None
-        fields[ours] = sum(_figure(theirs, value) for value in values)
-    share = fields["backward"] / 2 if fields["weights"] else 0.0
-    return Node(parts[0], **fields, weight_backward=share, operation=parts[1].partition("(")[0])

@@ -14,7 +14,7 @@ _MOST_ROWS = 40
 
 
 def describe_plan(plan: Plan) -> str:
-    tables = _table(stage_rows(plan), ">>><<<>>"), _table(_usage_rows(plan), ">>>>")
+    tables = text_table(stage_rows(plan), ">>><<<>>"), text_table(_usage_rows(plan), ">>>>")
     return "\n\n".join([headline_of(plan), *tables, *map(_paragraph, plan.notes), *_alternative(plan)])
 
 
@@ -74,14 +74,14 @@ def describe_profile(profile: Profile, top: int = 20) -> str:
     ]
     for name, values in [*entries, (f"all {len(profile.nodes)}", list(map(profile.total, fields)))]:
         rows.append((name, *(f"{time:.3f}" for time in values[:2]), *map(in_bytes, values[2:])))
-    return "\n\n".join([_table(rows, "<>>>>>>", top + 2), *map(_paragraph, profile.notes)])
+    return "\n\n".join([text_table(rows, "<>>>>>>", top + 2), *map(_paragraph, profile.notes)])
 
 
 def _paragraph(text: str) -> str:
     return textwrap.fill(printable(text), 100)
 
 
-def _table(rows: Sequence[Sequence[str]], sides: str, most: int = _MOST_ROWS) -> str:
+def text_table(rows: Sequence[Sequence[str]], sides: str, most: int = _MOST_ROWS) -> str:
     shown = [[printable(cell) for cell in row] for row in rows[:most]]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = [

@@ -15,7 +15,8 @@ import numpy as np
 
 from lanista.planning.chain import BACKWARD, FORWARD, Chain
 from lanista.planning.contiguous import bytes_of_runs
-from lanista.planning.layout import Layout, Problem, by_score
+from lanista.planning.layout import Layout, by_score
+from lanista.planning.problem import Problem
 
 _MOST_DEVICES, _PLACES, _CAPS, _TRIES = 32, 128, 24, 10
 

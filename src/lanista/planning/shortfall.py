@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from lanista.errors import UsageError
-from lanista.planning.cluster import MOST_DEVICES, Cluster
+from lanista.planning.cluster import MOST_DEVICES, Cluster, Link
 from lanista.planning.contiguous import leanest
-from lanista.planning.layout import Problem
 from lanista.planning.plan import Usage
+from lanista.planning.problem import Problem
 from lanista.planning.profile import Node, Profile
 from lanista.planning.units import in_bytes
 
@@ -55,8 +55,8 @@ def _remedies(problem: Problem) -> Iterator[str]:
         yield "allowing offloading, with a host bandwidth"
     if not problem.flush and _fits(replace(problem, updates="flush", flush=1)):
         yield "a flushed schedule, which keeps one version of the weights"
+    link = cluster.link or cluster.network or Link(1e10)
     for times in (2, 4, 8):
-        link = cluster.link or cluster.network or Cluster.uniform(2, 1, 1e10).link
         count = times * len(cluster.devices)
         if count <= MOST_DEVICES // 4 and _fits(
             replace(problem, cluster=Cluster([*cluster.devices] * times, link, cluster.network))
@@ -67,13 +67,8 @@ def _remedies(problem: Problem) -> Iterator[str]:
         profile = problem.profile
         if parts > (profile.batch_size or parts):
             break
-        if _fits(
-            replace(
-                problem,
-                profile=Profile([_smaller(node, parts) for node in profile.nodes], profile.ties),
-                known_chains={},
-            )
-        ):
+        smaller = Profile([_smaller(node, parts) for node in profile.nodes], profile.ties)
+        if _fits(replace(problem, profile=smaller, known_chains={})):
             yield f"{'micro-' * bool(problem.flush)}batches of 1/{parts} the size"
             break
 

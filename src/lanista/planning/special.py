@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from lanista.planning.chain import BACKWARD, FORWARD, RESIDENT, SAVED, Chain
 from lanista.planning.kernels import KEEP, RECOMPUTE, outer_span
-from lanista.planning.layout import Layout, Problem, by_score
+from lanista.planning.layout import Layout, by_score
+from lanista.planning.problem import Problem
 
 _PLACES, _LEVELS, _PROBES = 30, 12, 12
 

@@ -19,13 +19,6 @@ ANY_GPU = torch.device("cuda")
 """Stands for a GPU that nobody asked for, so a candidate that is faster on the CPU may stay there."""
 
 
-def core_count() -> int:
-    """The cores that this process may use, within its affinity and its container's quota."""
-    from joblib import cpu_count
-
-    return cpu_count()
-
-
 def resolve_device(device: Any) -> torch.device:
     """The device that the user named, or else CUDA if there is one."""
     if device is None:
@@ -47,17 +40,18 @@ def spare_gpus(device: torch.device) -> list[str]:
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return psutil.virtual_memory().available
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return _free_on_gpu(None)
+
+
+def _free_on_gpu(device: torch.device | None) -> int:
+    """With what PyTorch has cached there. None is the current GPU."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def room_for_one_of(count: int, device: torch.device) -> int:
     """The bytes that each of `count` workers on this machine may still take, within any limits that it has."""
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        return _free_on_gpu(device)
     rooms, process = [free_bytes(CPU) // count], psutil.Process()
     with contextlib.suppress(OSError, ValueError):  # not in a container, or it has no limit
         limit, statistics = (Path("/sys/fs/cgroup", name).read_text() for name in ("memory.max", "memory.stat"))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from lanista.graph.bytecode import is_library_module
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.threads import finish
 from lanista.study.fingerprint import Fingerprint, refusal, task_parts

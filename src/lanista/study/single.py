@@ -14,8 +14,9 @@ from lanista.fusion.backends import Backends, Fuse
 from lanista.graph.undoing import keeping_modes
 from lanista.parallel.auto import Auto
 from lanista.parallel.feed import SharedReader
-from lanista.parallel.mode import Parallel, start_alike
+from lanista.parallel.mode import Parallel
 from lanista.parallel.planned.modes import Planned
+from lanista.parallel.rank_learner import start_alike
 from lanista.planning import Plan
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.devices import borrowed, device_for, device_of

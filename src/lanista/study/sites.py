@@ -10,7 +10,8 @@ import torch
 
 from lanista.errors import UsageError
 from lanista.runtime import ray_cluster
-from lanista.runtime.devices import ANY_GPU, CPU, core_count, resolve_device, spare_gpus
+from lanista.runtime.cores import core_count
+from lanista.runtime.devices import ANY_GPU, CPU, resolve_device, spare_gpus
 from lanista.runtime.processes import LocalWorker, Worker, job_of
 from lanista.study.worker import work
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lanista.runtime import payloads
-from lanista.runtime.devices import borrowed, core_count
+from lanista.runtime.cores import core_count
+from lanista.runtime.devices import borrowed
 from lanista.runtime.failures import Failure
 from lanista.runtime.threads import KernelThreads
 from lanista.study.problem import Outlook, Problem, Report, Ticket

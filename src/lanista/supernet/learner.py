@@ -18,7 +18,7 @@ from lanista.errors import UsageError
 from lanista.exploration.strategy import Strategy
 from lanista.fusion.backends import Backends
 from lanista.parallel.buckets import Buckets
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.seeding import seed_everything
 from lanista.space.choose import Choose

@@ -21,7 +21,7 @@ from lanista.fusion.backends import Backends
 from lanista.fusion.shared.learner import SharingLearner
 from lanista.parallel import Auto, Pipeline, auto
 from lanista.planning import Cluster, NoFit, Plan, Stage, flushed
-from lanista.planning.layout import Problem
+from lanista.planning.problem import Problem
 from lanista.study import run
 from lanista.study.single import _Job
 from lanista.training import saving, tensor_files

@@ -9,7 +9,7 @@ from ranks import launch
 from torch import nn
 from torch.nn import functional
 
-from lanista.parallel.planned.agenda import Timetable
+from lanista.parallel.planned.timetable import Timetable
 from lanista.placement import place
 from lanista.planning import solve
 

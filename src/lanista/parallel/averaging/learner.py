@@ -26,7 +26,7 @@ from lanista.parallel.averaging.central import CentralModel, Ties
 from lanista.parallel.averaging.compiled import CompiledCentralModel, has_kernels
 from lanista.parallel.averaging.replicas import Replicas
 from lanista.parallel.averaging.settings import ModelAveraging
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.devices import free_bytes
 from lanista.runtime.engine import Engine
@@ -229,9 +229,8 @@ class AveragingLearner(RankLearner):
             self.fused, self.shared = self.fused or replica.fused, self.shared or replica.shared
         self.reasons = {key: reason for replica in self._replicas for key, reason in replica.reasons.items()}
 
-    def begin_evaluation(self) -> None:
+    def settle(self) -> None:
         self._end_stretch()
-        super().begin_evaluation()
 
     def end_epoch(self) -> None:
         self._end_stretch()

@@ -13,7 +13,7 @@ from lanista.fusion.batched.troupe import Troupe
 from lanista.fusion.shared.learner import SharingLearner
 from lanista.graph.copying import copy_model
 from lanista.parallel.averaging.batched import SeatedLearner
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.startup import without_loading_dynamo
 from lanista.runtime.threads import KernelThreads
 from lanista.training.learner import Learner

@@ -8,7 +8,8 @@ from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends
-from lanista.parallel.mode import Parallel, RankLearner
+from lanista.parallel.mode import Parallel
+from lanista.parallel.rank_learner import RankLearner
 from lanista.runtime.collectives.group import Group
 from lanista.space.choose import Choose
 from lanista.training.task import Task

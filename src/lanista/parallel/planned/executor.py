@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from lanista.graph.graph import Value, substitute
-from lanista.parallel.planned.agenda import AT_ONCE, Action, Agenda, Timetable
+from lanista.parallel.planned.agenda import AT_ONCE, Action, Agenda
 from lanista.parallel.planned.passes import Arrival, Gradients, Pass
 from lanista.parallel.planned.scripts import Part, Script
 from lanista.parallel.planned.segments import Segment
 from lanista.parallel.planned.shelf import Shelf
+from lanista.parallel.planned.timetable import Timetable
 from lanista.parallel.planned.weights import Weights
-from lanista.planning import Operation, Plan
+from lanista.planning import Operation
 from lanista.planning.measuring.clock import now
 from lanista.runtime.collectives.mail import Mail
 from lanista.runtime.engine import Engine
@@ -51,11 +52,11 @@ class _Job:
 
 
 class Executor:
-    def __init__(self, plan: Plan, mail: Mail, weights: Weights, device: torch.device) -> None:
-        self._plan, self._mail, self._weights, self._device = plan, mail, weights, device
-        self._table, self._agenda = Timetable(plan), Agenda()
-        self._engine = Engine(int(any(stage.offload for stage in plan.stages)), device)
-        self.last_rank = plan.stages[-1].devices[0]
+    def __init__(self, table: Timetable, mail: Mail, weights: Weights, device: torch.device) -> None:
+        self._table, self._mail, self._weights, self._device = table, mail, weights, device
+        self._plan, self._agenda = table.plan, Agenda()
+        self._engine = Engine(int(any(stage.offload for stage in self._plan.stages)), device)
+        self.last_rank = self._plan.stages[-1].devices[0]
         """It runs the finales, and so learns the results."""
         self.log: list[Operation] | None = None
         """If set, it gains what this rank does, with times in ms by the machine's clock."""
@@ -94,7 +95,7 @@ class Executor:
             for expected in (one for later in mine[place + 1 : place + 2] for one in later.expects):
                 self._mail.expect(*expected)
             action.run()
-            action.run = int
+            del action.run  # it holds its job's tensors
 
     def close(self) -> None:
         self._engine.close(cancel=True)

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from lanista.errors import Unsupported, UsageError
 from lanista.fusion.backends import Backends
 from lanista.graph.watching import stored_bytes
-from lanista.parallel.mode import RankLearner, start_alike
-from lanista.parallel.planned.agenda import Timetable
+from lanista.parallel.optimizers import check_optimizer
 from lanista.parallel.planned.calls import use_fastest_kernels
 from lanista.parallel.planned.executor import Executor
-from lanista.parallel.planned.optimizers import check_optimizer
-from lanista.parallel.planned.recording import Studio, kept_by
-from lanista.parallel.planned.scripts import Part, Script, Scripts
+from lanista.parallel.planned.script_writer import ScriptWriter
+from lanista.parallel.planned.scripts import Part, Script
+from lanista.parallel.planned.studio import Studio, kept_by
+from lanista.parallel.planned.timetable import Timetable
 from lanista.parallel.planned.weights import Uses, Weights
+from lanista.parallel.rank_learner import RankLearner, start_alike
 from lanista.planning import Plan
 from lanista.planning.measuring.profiler import BATCH_NORM_NOTE
 from lanista.runtime.allocator import keeping_freed_memory
@@ -59,10 +60,10 @@ class PlanLearner(RankLearner):
             self.loss_function.to(backends.device)
         for tensor in kept_by(model):
             tensor.data = tensor.data.to(backends.device)
-        with refusing(model):
+        with _refusing(model):
             check_optimizer(self.optimizer, model, task, choose)
             may_split_norms = plan.batches > 1 or (plan.stale_weights and BATCH_NORM_NOTE in plan.notes)
-            self._scripts = Scripts(
+            self._scripts = ScriptWriter(
                 Studio(self, backends.device), may_split_norms, min(device.memory for device in plan.cluster.devices)
             )
         self._part_size, self._is_restored = 0, False
@@ -136,7 +137,7 @@ class PlanLearner(RankLearner):
             del self.executor, self._weights, self._mail
         self.optimizer.state.clear()
         self._surroundings.close()
-        if self.group.rank == 0 or not self.group.is_launched:
+        if self.group.is_users_process:
             for tensor in (*self._parameters, *kept_by(self.model)):
                 tensor.data = tensor.data.to(CPU, copy=not tensor.untyped_storage().resizable())
 
@@ -182,31 +183,33 @@ class PlanLearner(RankLearner):
         if not self._part_size:
             evenly = rows if plan.stale_weights else math.ceil(rows / plan.batches)
             self._part_size = min(plan.batch_size or evenly, evenly)
-        with refusing(self.model):
+        with _refusing(self.model):
             script = self._scripts.write(batch, key, rows, self._part_size)
-        for recording in {script.whole, *script.recordings.values()} - {None}:
-            assert recording is not None
-            if self._is_fast:
+        if self._is_fast:
+            for recording in filter(None, {script.whole, *script.recordings.values()}):
                 use_fastest_kernels(recording.graph)
         script.cut(self._stage_of, len(plan.stages))
         uses, changing = self._uses_of(script), script.recordings[script.counts[0]].changing
         is_first = not self._is_running
         if is_first:
             self._start(script)
-        outline: list[Any] = [(one.stage, len(one.nodes)) for segments in script.segments.values() for one in segments]
-        outline.append(self._scripts.is_stateful and script.finale.recording.numbers)
-        if any(theirs != outline for theirs in self._mail.exchange(outline)):
-            raise UsageError("The ranks make different calls for one batch. Each needs the same model, task and state.")
+        self._check_ranks_agree(script)
         if self._weights.lacks(uses, changing):
             self.executor.drain()
             self._weights.place(uses, changing, self._is_restored)
-        if is_first and (self.group.rank == 0 or not self.group.is_launched) and self.group.size > 1:
+        if is_first and self.group.is_users_process and self.group.size > 1:
             self._weights.set_aside()
         self._tell_obstacle()
         parts = script.parts(batch, key)
         if parts is None:
             raise UsageError("The model takes different branches for one batch and seed, so a plan cannot run it.")
         return script, parts
+
+    def _check_ranks_agree(self, script: Script) -> None:
+        outline: list[Any] = [(one.stage, len(one.nodes)) for segments in script.segments.values() for one in segments]
+        outline.append(self._scripts.is_stateful and script.finale.recording.numbers)
+        if any(theirs != outline for theirs in self._mail.exchange(outline)):
+            raise UsageError("The ranks make different calls for one batch. Each needs the same model, task and state.")
 
     def _uses_of(self, script: Script) -> Uses:
         groups, uses = [*(stage.devices for stage in self.plan.stages), self.plan.stages[-1].devices[:1]], Uses()
@@ -232,7 +235,7 @@ class PlanLearner(RankLearner):
         self._mail: Mail = Mail(self.group, min(_LEAST_RING + 2 * largest, _MOST_RING), self._timeout)
         delays = self._table.delays(len(script.counts))
         self._weights: Weights = Weights(self, self._mail, self._device, delays, bool(self.backends.fuse))
-        self.executor: Executor = Executor(self.plan, self._mail, self._weights, self._device)
+        self.executor: Executor = Executor(self._table, self._mail, self._weights, self._device)
         self._is_running = True
 
     def _tell_obstacle(self) -> None:
@@ -245,7 +248,7 @@ class PlanLearner(RankLearner):
 
 
 @contextlib.contextmanager
-def refusing(model: nn.Module) -> Iterator[None]:
+def _refusing(model: nn.Module) -> Iterator[None]:
     try:
         yield
     except Unsupported as refusal:

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from lanista.errors import UsageError, suggest, whole_number
+from lanista.errors import UsageError, one_of, whole_number
 from lanista.fusion.backends import Backends
-from lanista.parallel.mode import Parallel, RankLearner, Result, on_workers
+from lanista.parallel.mode import Parallel, Result, on_workers
+from lanista.parallel.rank_learner import RankLearner
 from lanista.planning import Cluster, Plan
+from lanista.planning.schedules import SCHEDULES, STALE
 from lanista.planning.units import size
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.joining import TIMEOUT
@@ -68,20 +70,16 @@ class Pipeline(Parallel):
     replicate: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        from lanista.planning.planner import SCHEDULES
-
         super().__post_init__()
         if self.microbatches is not None:
             whole_number("microbatches", self.microbatches)
         if self.memory is not None:
             size("memory", self.memory)
-        if self.schedule not in SCHEDULES:
-            hint = suggest(str(self.schedule), SCHEDULES)
-            raise UsageError(f"schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}.{hint}")
+        one_of("schedule", self.schedule, SCHEDULES)
 
     @property
     def method(self) -> Any:
-        return {"periodic": "two-version", "1f1b*": "two-version", "stash": "stash"}.get(self.schedule)
+        return STALE.get(self.schedule)
 
     def learner(
         self, group: Group, model: nn.Module, task: Task, choose: Choose, seed: int, backends: Backends

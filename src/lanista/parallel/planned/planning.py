@@ -10,23 +10,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from lanista.errors import Unsupported, UsageError, whole_number
+from lanista.errors import Unsupported, UsageError, one_of, whole_number
 from lanista.fusion.compiled.optimizers import Updater
 from lanista.graph.graph import Node, Value
 from lanista.graph.undoing import keeping_modes
 from lanista.graph.watching import stored_bytes
+from lanista.parallel.optimizers import check_optimizer
 from lanista.parallel.planned.calls import use_fastest_kernels
-from lanista.parallel.planned.optimizers import check_optimizer
-from lanista.parallel.planned.recording import Stateful, Studio, inputs_of
 from lanista.parallel.planned.rows import Roles, roles_of
+from lanista.parallel.planned.studio import Stateful, Studio, inputs_of
 from lanista.parallel.shards import rows_of
 from lanista.planning import Cluster, Plan, Profile
 from lanista.planning.measuring.profiler import BATCH_NORM_NOTE, Engines, Step, profile_graph, profile_step
-from lanista.planning.planner import STALE, TIME_LIMIT, solve
+from lanista.planning.planner import TIME_LIMIT, solve
+from lanista.planning.schedules import SCHEDULES, STALE
 from lanista.planning.shortfall import NoFit
 from lanista.planning.units import amount
 from lanista.runtime.allocator import keeping_freed_memory
-from lanista.runtime.devices import CPU, borrowed, core_count, device_of
+from lanista.runtime.cores import core_count
+from lanista.runtime.devices import CPU, borrowed, device_of
 from lanista.runtime.seeding import private_generators
 from lanista.runtime.startup import without_loading_dynamo
 from lanista.space.choose import Choose
@@ -122,6 +124,7 @@ class Subject:
     ) -> Plan:
         """`by_rule` keeps timings from deciding how the batch is split, and so from changing the rounding."""
         size, devices, schedule = self.step.size, len(cluster.devices), options.get("schedule", "flush")
+        one_of("schedule", schedule, SCHEDULES)  # before the seconds that profiling takes
         if microbatches is not None and whole_number("microbatches", microbatches) > size:
             raise UsageError(f"A batch of {size} cannot be split into {microbatches} micro-batches.")
         time_limit, roles = amount("time_limit", time_limit, positive=True), self.roles()

@@ -16,23 +16,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from lanista.errors import Unsupported
 from lanista.graph.composites import SPELT_OUT
 from lanista.graph.custom import CustomCall
 from lanista.graph.graph import Node, Value, leaves, needed_for
 from lanista.parallel.planned.calls import Axis, Scene, call
-from lanista.parallel.planned.recording import Name, Recording, Studio, inputs_of
-from lanista.parallel.shards import length_of, rows_of
-from lanista.parallel.splitting import LOSSES
+from lanista.parallel.planned.recording import Name, Recording
+from lanista.parallel.planned.studio import Studio, inputs_of
+from lanista.parallel.shards import has_only_tensors_and_numbers, length_of, rows_of
+from lanista.parallel.split_batch import LOSSES
 from lanista.training.losses import CLASS_LOSSES
 
 _LINEAR = frozenset(
     "add radd sub rsub neg sum mean stack cat to float double view reshape flatten squeeze unsqueeze getitem clone "
     "contiguous detach".split()
 )
-_SETTINGS = (Tensor, type(None), bool, int, float)
 _MANY = 2**20
 
 
@@ -55,13 +54,13 @@ class Roles:
 def roles_of(studio: Studio, batch: Any, like: Recording, many: int = 3, few: int = 2) -> Roles:
     """Raises Unsupported if the batch, which gave a graph `like` this, must be taken whole."""
     length = length_of(batch)
-    if not all(isinstance(leaf, _SETTINGS) for leaf in pytree.tree_leaves(batch)):
+    if not has_only_tensors_and_numbers(batch):
         raise Unsupported("the batch holds more than tensors and numbers")
     if like.volatility:
         raise Unsupported(like.volatility)
     batches = [rows_of(batch, torch.arange(first, many) % length, length) for first in (0, many - few)]
     try:
-        larger, smaller = (studio.record(part, 0, [guard.args[1] for guard in like.guards]) for part in batches)
+        larger, smaller = (studio.record(part, 0, like.answers) for part in batches)
     except Exception as error:
         raise Unsupported(f"on {few} or {many} rows the pass raises {error!r}") from error
     if not like.signature == larger.signature == smaller.signature or len(larger.nodes) != len(smaller.nodes):
@@ -150,7 +149,7 @@ class _Comparison:
             return bool(node.kwargs.get("scale_grad_by_freq"))
         if node.name not in ("getitem", "setitem") or not _is_plain_index(node.args[1]):
             return False
-        axis, shape = self.roles.axes.get(self._larger.names.get(node.args[0], ("", -1))), node.args[0].shape
+        axis, shape = self._axis_of(node.args[0]), node.args[0].shape
         if axis is None or repr(node.args[1]) != repr(twin.args[1]):
             return False
         many = [size * _MANY if dim == axis.dim else size for dim, size in enumerate(shape)]
@@ -186,7 +185,7 @@ class _Comparison:
         if len(node.outputs) != len(twin.outputs) or len(node.operands) != len(twin.operands):
             return False
         if node.name == "dropout":
-            axis = self.roles.axes.get(self._larger.names.get(node.operands[0], ("", -1)))
+            axis = self._axis_of(node.operands[0])
             dim = self._sizes.growing(node.outputs[0], twin.outputs[0])
             self._renew(node.outputs[0], twin.outputs[0], axis or (None if dim is None else Axis(dim)), None)
             return True
@@ -216,7 +215,7 @@ class _Comparison:
     def _tells_rows_apart(self, node: Node, twin: Node, axes: list[Axis | None]) -> bool:
         """Whole numbers cannot be noise, and labels that happen to be equal would hide a shuffle."""
         first, second = (one.operands[0] if one.operands else None for one in (node, twin))
-        axis = self.roles.axes.get(self._larger.names.get(first, ("", -1)))  # type: ignore[arg-type]
+        axis = self._axis_of(first)
         if axis is None or first is None or second is None or first.dtype.is_floating_point:
             return True
         own = self._tensors[first], self._tensors[second]
@@ -263,7 +262,7 @@ class _Comparison:
         return node.name in _LINEAR or (node.name == "div" and places == [0] and not node.kwargs)
 
     def _is_total(self, node: Node, twin: Node) -> bool:
-        axes = [self.roles.axes.get(self._larger.names.get(value, ("", -1))) for value in node.operands]
+        axes = [self._axis_of(value) for value in node.operands]
         if len(node.outputs) != 1 or node.outputs[0].shape != twin.outputs[0].shape or not axes[0]:
             return False
         if node.function in LOSSES:
@@ -275,6 +274,11 @@ class _Comparison:
                 and not (is_weighted or (needs_counts and not self._larger.weighted.isdisjoint(node.operands[1:])))
             )
         return node.name in ("sum", "mean") and node.operands[0].dtype.is_floating_point
+
+    def _axis_of(self, value: Any) -> Axis | None:
+        """Of a value in the larger graph, if it has rows."""
+        name = self._larger.names.get(value)
+        return None if name is None else self.roles.axes.get(name)
 
     def _counts_batches(self, node: Node) -> bool:
         return self._larger.graph.weights.get(node.operands[0], "").endswith("num_batches_tracked")

@@ -22,7 +22,7 @@ _USABLE = 0.85
 def survey(group: Group, model: nn.Module, device: torch.device, memory: float | str | None, timeout: float) -> Cluster:
     """All ranks call it, and rank 0's answer has the links."""
     # A worker that Lanista started has only mapped the weights.
-    own = room_for(model if group.rank == 0 or not group.is_launched else None, group.local_size, device, memory)
+    own = room_for(model if group.is_users_process else None, group.local_size, device, memory)
     rooms, links = group.gather_objects(own), dict[bool, Link]()
     with contextlib.closing(Mail(group, 2**22, timeout)) as mail:
         for peer in range(1, group.size):

@@ -13,9 +13,10 @@ from torch.utils import _pytree as pytree
 from lanista.fusion.backends import Backends
 from lanista.graph.copying import copy_model
 from lanista.graph.watching import watching_memory
-from lanista.parallel.mode import Parallel, start_alike
+from lanista.parallel.mode import Parallel
 from lanista.parallel.planned.learner import PlanLearner
 from lanista.parallel.planned.modes import Planned
+from lanista.parallel.rank_learner import start_alike
 from lanista.planning import Operation, Plan
 from lanista.planning.files import PathLike, as_json, write
 from lanista.planning.measuring.clock import now

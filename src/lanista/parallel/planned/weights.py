@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lanista.fusion.compiled.optimizers import Updater
+from lanista.parallel.optimizers import settings_for_later
 from lanista.runtime.collectives.mail import Mail
 from lanista.runtime.spilling import spill
 from lanista.training.batches import map_tensors
@@ -115,12 +116,7 @@ class Weights:
                 self._mail.send(rank, ("norm", step), norm)
 
     def settings(self) -> list[dict[str, Any]]:
-        """The optimizer's, which a schedule may change before a stale update is due."""
-        vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that it was stepped first
-        return [
-            {name: value.clone() if isinstance(value, Tensor) else value for name, value in group.items()}
-            for group in self._optimizer.param_groups
-        ]
+        return settings_for_later(self._optimizer)
 
     def update(self, step: int, settings: list[dict[str, Any]], pulled: dict[int, list[Tensor]]) -> None:
         gradients = self._leaves.pop(step)

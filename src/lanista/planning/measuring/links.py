@@ -12,7 +12,8 @@ from torch import distributed
 from lanista.errors import UsageError, whole_number
 from lanista.planning.cluster import Cluster, Device, Link
 from lanista.planning.measuring.clock import fastest
-from lanista.runtime.devices import CPU, core_count, free_bytes
+from lanista.runtime.cores import core_count
+from lanista.runtime.devices import CPU, free_bytes
 
 _SMALL, _LARGE, _REPEATS = 4, 2**24, 7
 
@@ -64,4 +65,5 @@ def _gloo_link() -> Link:
         )
 
     with ThreadPoolExecutor(2) as pool:
-        return next(iter(list(pool.map(as_rank, range(2)))))
+        link, _ = pool.map(as_rank, range(2))
+    return link

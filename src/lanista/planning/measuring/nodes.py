@@ -38,37 +38,18 @@ def node_costs(graph: ModelGraph, inputs: list[Tensor], device: torch.device, ra
     """With `rates`, times are estimates from FLOPs and bytes."""
     tensors, releases = dict(zip(graph.inputs, inputs, strict=True)), MemoryPlan(graph).reuse.releases
     costs = {node: Cost() for node in graph.nodes}
-    # Views and in-place results have the buffer of their source. It is charged once, to the last node that wrote it.
-    buffers: dict[Value, Value] = {}
-    writers: dict[Value, Node] = {}
-    charged: set[Value] = set()
+    buffers = _Buffers()
     with counting_flops() if rates else contextlib.nullcontext() as counter:
         for node, released in zip(graph.nodes, releases, strict=False):
             if node.name == "guard":
                 continue
             operands: dict[Value, Any] = {value: tensors.get(value, value.tensor) for value in node.operands}
             alone, cost = _Alone(node, operands, graph.origins[node], device), costs[node]
-            for index, value in enumerate(node.outputs):
-                source = 0 if node.overwrites and not index else node.views.get(index)
-                buffers[value] = value if source is None else buffers.get(node.operands[source], node.operands[source])
-                if index not in node.views:
-                    writers[buffers[value]] = node
-            outputs, kept, inner, peak = alone.watched()
+            outputs, kept, inner, cost.scratch = alone.watched()
             cost.saved += inner
-            for buffer in {buffers.get(value, value) for value in kept} - charged:
-                if buffer.tensor is None:
-                    charged.add(buffer)
-                    costs[writers.get(buffer, node)].saved += buffer.nbytes
-            cost.scratch = peak
-            if rates:
-                moved = sum(value.nbytes for value in (*node.operands, *node.outputs)) * (not node.views)
-                moved = min(moved, 2 * node.outputs[0].nbytes) if node.name == "embedding" else moved
-                times = alone.measured(lambda: counter.get_total_flops() / rates.flops)  # type: ignore[union-attr]
-                extra = moved / rates.bytes
-                times = times[0] + extra, times[1] + 2 * extra * alone.has_backward, times[2]
-            else:
-                runs = [alone.measured(lambda: now(device)) for _ in range(_REPEATS)]
-                times = tuple(map(statistics.median, zip(*runs, strict=True)))
+            for payer, size in buffers.charges(node, kept):
+                costs[payer].saved += size
+            times = alone.estimated(rates, counter) if rates else alone.timed()
             cost.forward, cost.backward, cost.weight_backward = times[0], times[1], min(max(times[2], 0.0), times[1])
             tensors.update(zip(node.outputs, outputs, strict=False))
             for value in released:
@@ -78,13 +59,33 @@ def node_costs(graph: ModelGraph, inputs: list[Tensor], device: torch.device, ra
     return costs
 
 
+class _Buffers:
+    """Views and in-place results have the buffer of their source. It is charged once, to the last node to write it."""
+
+    def __init__(self) -> None:
+        self._of: dict[Value, Value] = {}
+        self._writers: dict[Value, Node] = {}
+        self._charged: set[Value] = set()
+
+    def charges(self, node: Node, kept: list[Value]) -> list[tuple[Node, int]]:
+        """Asked of each node in turn: who pays how many bytes for the values that it keeps for its backward pass."""
+        for index, value in enumerate(node.outputs):
+            source = 0 if node.overwrites and not index else node.views.get(index)
+            self._of[value] = value if source is None else self._of.get(node.operands[source], node.operands[source])
+            if index not in node.views:
+                self._writers[self._of[value]] = node
+        new = {self._of.get(value, value) for value in kept} - self._charged
+        self._charged |= new
+        return [(self._writers.get(buffer, node), buffer.nbytes) for buffer in new if buffer.tensor is None]
+
+
 class _Alone:
     """A node, cut off from the autograd graph of the others."""
 
     def __init__(self, node: Node, operands: dict[Value, Tensor], origin: Origin, device: torch.device) -> None:
         self._node, self._operands, self._origin, self._device = node, operands, origin, device
         self._wanted = [value for value in operands if value.requires_grad and origin.takes_gradients]
-        self.has_backward = bool(self._wanted) and any(value.requires_grad for value in node.outputs)
+        self._has_backward = bool(self._wanted) and any(value.requires_grad for value in node.outputs)
 
     def watched(self) -> tuple[list[Tensor], list[Value], int, int]:
         """Its outputs, the values that it saves, the other bytes that it saves, and its peak."""
@@ -105,7 +106,20 @@ class _Alone:
             self._backward(outputs, self._wanted)()
         return [tensor.detach() for tensor in outputs], kept, inner, watcher.peak
 
-    def measured(self, clock: Callable[[], float]) -> tuple[float, float, float]:
+    def timed(self) -> tuple[float, ...]:
+        runs = [self._measured(lambda: now(self._device)) for _ in range(_REPEATS)]
+        return tuple(map(statistics.median, zip(*runs, strict=True)))
+
+    def estimated(self, rates: Rates, counter: Any) -> tuple[float, ...]:
+        """From the FLOPs that `counter` sees, and the bytes that it reads and writes."""
+        node = self._node
+        moved = sum(value.nbytes for value in (*node.operands, *node.outputs)) * (not node.views)
+        moved = min(moved, 2 * node.outputs[0].nbytes) if node.name == "embedding" else moved
+        forward, backward, weights = self._measured(lambda: counter.get_total_flops() / rates.flops)
+        extra = moved / rates.bytes
+        return forward + extra, backward + 2 * extra * self._has_backward, weights
+
+    def _measured(self, clock: Callable[[], float]) -> tuple[float, float, float]:
         """How far `clock` advances in the forward, the backward, and the weights' part of the backward."""
         activations, times = [value for value in self._wanted if value.tensor is None], []
         # A custom function computes every gradient that its operands could take, so each try has a pass of its own.
@@ -115,7 +129,7 @@ class _Alone:
             times.append(clock() - start)
             backward, start = self._backward(outputs, wanted), clock()
             backward()
-            times.append((clock() - start) * bool(wanted and self.has_backward))
+            times.append((clock() - start) * bool(wanted and self._has_backward))
         return times[0], times[1], times[1] - times[-1]
 
     def _fresh(self, wanted: list[Value]) -> dict[Value, Tensor]:

@@ -91,6 +91,11 @@ def profile_graph(step: Step, graph: ModelGraph, inputs: list[Tensor], rates: Ra
     return Profile(*_parts(graph, costs, *_optimizer(step, rates)), step.size, [note] + [BATCH_NORM_NOTE] * has_norm)
 
 
+def name_in_profile(graph: ModelGraph, call: Call) -> str:
+    """Plans have it too, and the executor finds a call's stage by it."""
+    return graph.origins[call].name.removeprefix("/")
+
+
 def _is_too_large(step: Step, device: torch.device) -> bool:
     """A recording holds every result, beside a copy of the weights, their gradients and the optimizer's state."""
     needed = 5 * stored_bytes(list(step.model.parameters()))
@@ -187,7 +192,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def _parts(
     graph: ModelGraph, costs: dict[Call, Cost], state_of: Callable[[Tensor], int], pace: float
 ) -> tuple[list[Node], list[Tie]]:
-    name_of = {call: origin.name.removeprefix("/") for call, origin in graph.origins.items()}
+    name_of = {call: name_in_profile(graph, call) for call in graph.nodes}
     users: dict[Tensor, dict[str, None]] = collections.defaultdict(dict)
     for call in graph.nodes:
         for value in call.operands:

@@ -45,6 +45,11 @@ class Group:
         self._twins: list[Group] = []
         self._thread = ThreadPoolExecutor(1, "lanista-collectives")
 
+    @property
+    def is_users_process(self) -> bool:
+        """Whether this rank has the user's own model, and not a copy that Lanista sent to it."""
+        return self.rank == 0 or not self.is_launched
+
     def twin(self) -> "Group":
         """The same ranks, with an order of calls of its own."""
         local, network, leaders = (one and one.twin() for one in (self.local, self.network, self._leaders))

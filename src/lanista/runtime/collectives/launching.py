@@ -13,7 +13,7 @@ from lanista.runtime import payloads, processes, ray_cluster
 from lanista.runtime.collectives import joining
 from lanista.runtime.collectives.group import Group
 from lanista.runtime.collectives.meetings import Board, ClusterMeeting, LocalMeeting, Meeting
-from lanista.runtime.devices import core_count
+from lanista.runtime.cores import core_count
 from lanista.runtime.failures import Failure
 
 Result = TypeVar("Result")

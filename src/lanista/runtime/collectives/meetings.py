@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,15 @@ import torch.distributed as dist
 from lanista.errors import WorkerError
 from lanista.runtime.collectives import joining, segments
 from lanista.runtime.collectives.group import Group
+from lanista.runtime.collectives.network import NetworkChannel
 from lanista.runtime.collectives.shared import SharedChannel
-from lanista.runtime.devices import core_count
+from lanista.runtime.cores import core_count
 from lanista.runtime.ray_cluster import Node
 
 _INTERFACE_SETTINGS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-class Meeting:
+class Meeting(ABC):
     seconds_to_learn_a_cause = 0.5
 
     def __init__(self, size: int, timeout: float) -> None:
@@ -32,7 +34,7 @@ class Meeting:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_channel": None}
 
-    def arrive(self, rank: int) -> None:
+    def arrive(self, rank: int) -> None:  # noqa: B027
         """What a worker does before it says that it has started."""
 
     def abort(self) -> None:
@@ -47,8 +49,8 @@ class Meeting:
             group.is_launched = True
             yield group
 
-    def _join(self, stack: contextlib.ExitStack, rank: int, board: Any, node: Any) -> Group:
-        raise NotImplementedError
+    @abstractmethod
+    def _join(self, stack: contextlib.ExitStack, rank: int, board: Any, node: Any) -> Group: ...
 
     def _connect(self, stack: contextlib.ExitStack, rank: int, store: dist.Store) -> None:
         joining.initialise(self.timeout, store=store, rank=rank, world_size=self.size)
@@ -75,7 +77,7 @@ class LocalMeeting(Meeting):
         if self._needs_network:
             stack.enter_context(_on_interface("127.0.0.1", _INTERFACE_SETTINGS))
             self._connect(stack, rank, dist.FileStore(str(self._store), self.size))
-            network = joining.NetworkChannel(list(range(self.size)), self.timeout)
+            network = NetworkChannel(list(range(self.size)), self.timeout)
         return Group(rank, [0] * self.size, self._channel, network)
 
 
@@ -105,7 +107,10 @@ def _on_interface(address: str, settings: Any) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 class Board:

@@ -13,10 +13,10 @@ from torch.utils import _pytree as pytree
 from lanista.errors import Unsupported, UsageError
 from lanista.graph.copying import copy_model
 from lanista.parallel.borders import Borders
-from lanista.parallel.mode import RankLearner
+from lanista.parallel.rank_learner import RankLearner
 from lanista.parallel.rehearsal import rehearse
 from lanista.parallel.shards import Gather, Shard, evenly, length_of, rows_of
-from lanista.parallel.splitting import SplitBatch
+from lanista.parallel.split_batch import SplitBatch
 from lanista.runtime.seeding import private_generators, seed_everything
 from lanista.training.batches import Chunk, TableChunk, map_tensors
 
