@@ -3,7 +3,6 @@ import os
 import time
 
 import pytest
-import ranks
 import scenarios
 import torch
 import toys
@@ -116,21 +115,15 @@ def check_every_path(workers):
     assert assert_equals_simulation(normed().double(), scheduled, sparing, workers, fuse="batched").fused
 
 
-@pytest.mark.parametrize("machines", [[0, 0], [0, 1, 0], [0, 0, 0, 0]])
-def test_every_rank_of_a_job_ends_as_the_simulation_does(machines, tmp_path):
-    script = f"""
-        import runpy
-        globals().update(runpy.run_path({__file__!r}))
-        check_every_path({len(machines)})
-        # Rank 0 alone has no kernels and is slow, while all load batches together.
-        model, data = normed(), torch.utils.data.DataLoader(scenarios.Augmented(*toys.blobs(99)), 4)
-        if rank == 0:
-            model.register_forward_hook(lambda module, inputs, outputs: time.sleep(0.01 + 0 * outputs.sum().item()))
-        result = assert_equals_simulation(model, toys.task(train=data), ModelAveraging(learners=1), {len(machines)})
-        assert result.fused == (rank > 0)
-    """
-    for process in ranks.start_job(script, machines, tmp_path):
-        toys.output_of(process)
+def check_as_rank(rank, size):
+    """For test_jobs.py."""
+    check_every_path(size)
+    # Rank 0 alone has no kernels and is slow, while all load batches together.
+    model, data = normed(), torch.utils.data.DataLoader(scenarios.Augmented(*toys.blobs(99)), 4)
+    if rank == 0:
+        model.register_forward_hook(lambda module, inputs, outputs: time.sleep(0.01 + 0 * outputs.sum().item()))
+    result = assert_equals_simulation(model, toys.task(train=data), ModelAveraging(learners=1), size)
+    assert result.fused == (rank > 0)
 
 
 def test_whole_rounds_are_compiled_and_a_batched_cohort_is_one_pack(monkeypatch):

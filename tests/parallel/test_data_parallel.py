@@ -16,19 +16,14 @@ from lanista.parallel import DataParallel
 from lanista.study.single import _Job
 
 
-@pytest.mark.parametrize("machines", [[0, 0], [0, 1, 0], [0, 0, 0, 0]])
-def test_every_rank_of_a_job_ends_as_one_process_would(machines, tmp_path):
-    script = f"""
-        import runpy
-        globals().update(runpy.run_path({__file__!r}))
-        for name in scenarios.SCENARIOS:
-            assert_equals_one_process(name, DataParallel(bucket_bytes=200))
-        for name in scenarios.ACCUMULATING:
-            algorithm = "ring" if name == "random" else "auto"
-            assert_equals_one_process(name, DataParallel(accumulate=3, algorithm=algorithm))
-    """
-    for process in ranks.start_job(script, machines, tmp_path):
-        toys.output_of(process)
+def check_as_rank(rank, size):
+    """For test_jobs.py."""
+    for name in scenarios.SCENARIOS:
+        assert_equals_one_process(name, DataParallel(bucket_bytes=200))
+    for name in scenarios.ACCUMULATING:
+        algorithm = "ring" if name == "random" else "auto"
+        assert_equals_one_process(name, DataParallel(accumulate=3, algorithm=algorithm))
+    check_streams_of_their_own_use_each_example_once(rank)
 
 
 def test_thawing_leaks_no_memory_and_a_late_stash_is_refused():
@@ -72,24 +67,19 @@ def test_it_starts_its_own_workers_and_steps_by_kernels_in_float32():
     assert not torch.equal(rounded[0].weight, twin[0].weight) and not model[0].weight._post_accumulate_grad_hooks
 
 
-def test_ranks_with_streams_of_their_own_use_each_example_once(tmp_path):
-    script = """
-        import lanista, toys, torch
-        x, y = toys.blobs(32, dtype=torch.float64)
-        streams = [list(zip(x[part].split(4), y[part].split(4))) for part in (slice(20), slice(20, 32))]
-        together = [tuple(map(torch.cat, zip(*pair))) for pair in zip(*streams)] + streams[0][3:]
+def check_streams_of_their_own_use_each_example_once(rank):
+    x, y = toys.blobs(32, dtype=torch.float64)
+    streams = [list(zip(x[part].split(4), y[part].split(4), strict=True)) for part in (slice(20), slice(20, 32))]
+    together = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in zip(*streams, strict=False)] + streams[0][3:]
 
-        class Stream:
-            def __iter__(self):
-                return iter([*streams, []][rank])
+    class Stream:
+        def __iter__(self):
+            return iter([*streams, [], []][rank])
 
-        model, twin = toys.mlp(seed=rank).double(), toys.mlp().double()
-        lanista.train(model, toys.task(train=Stream()), parallel=lanista.parallel.DataParallel())
-        lanista.train(twin, toys.task(train=together), fuse=False)
-        toys.assert_same_weights(model, twin, 1e-12)
-    """
-    for process in ranks.start_job(script, [0, 0, 0], tmp_path):
-        toys.output_of(process)
+    model, twin = toys.mlp(seed=rank).double(), toys.mlp().double()
+    lanista.train(model, toys.task(train=Stream()), parallel=DataParallel())
+    lanista.train(twin, toys.task(train=together), fuse=False)
+    toys.assert_same_weights(model, twin, 1e-12)
 
 
 def test_a_killed_worker_ends_the_run_which_resumes_on_another_number(tmp_path, monkeypatch):

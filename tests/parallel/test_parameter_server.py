@@ -5,7 +5,6 @@ import time
 import weakref
 
 import pytest
-import ranks
 import scenarios
 import torch
 import toys
@@ -64,21 +63,15 @@ def assert_equals_its_simulation(parallel, path=None, **settings):
     return optimizer
 
 
-@pytest.mark.parametrize("machines", [[0, 0], [0, 1, 0], [0, 0, 0, 0]])
-def test_every_rank_of_a_job_ends_as_a_serial_run_would(machines, tmp_path):
-    script = f"""
-        import runpy
-        globals().update(runpy.run_path({__file__!r}))
-        for name in scenarios.SCENARIOS:
-            scenarios.assert_equals_one_process(name, ParameterServer())
-        for name in ("class weights", "sparse", "wide and tied"):
-            scenarios.assert_equals_one_process(name, ParameterServer(accumulate=3))
-        for staleness in (0, 1, 3):
-            assert_equals_its_simulation(ParameterServer(staleness=staleness))
-            assert_equals_its_simulation(ParameterServer(staleness=staleness), dtype=torch.float32, optimizer=toys.sgd)
-    """
-    for process in ranks.start_job(script, machines, tmp_path):
-        toys.output_of(process)
+def check_as_rank(rank, size):
+    """For test_jobs.py."""
+    for name in scenarios.SCENARIOS:
+        scenarios.assert_equals_one_process(name, ParameterServer())
+    for name in ("class weights", "sparse", "wide and tied"):
+        scenarios.assert_equals_one_process(name, ParameterServer(accumulate=3))
+    for staleness in (0, 1, 3):
+        assert_equals_its_simulation(ParameterServer(staleness=staleness))
+        assert_equals_its_simulation(ParameterServer(staleness=staleness), dtype=torch.float32, optimizer=toys.sgd)
 
 
 @pytest.mark.parametrize("name", "ASGD Adadelta Adafactor Adagrad Adamax NAdam RAdam RMSprop Rprop".split())
