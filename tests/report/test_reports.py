@@ -18,10 +18,15 @@ from pathlib import Path
 import nbclient
 import nbformat
 import optuna
+import plotly.graph_objects
 import pytest
 import toys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
+from tensorboard.plugins.hparams.metadata import (
+    EXPERIMENT_TAG,
+    SESSION_START_INFO_TAG,
+    parse_session_start_info_plugin_data,
+)
 
 import lanista
 from lanista import Study, Trial, UsageError
@@ -66,7 +71,11 @@ def command(*arguments):
 
 def figures_in(file):
     found = re.findall(r'<script type="application/json">(.*?)</script>', file.read_text("utf-8"))
-    return list(map(json.loads, found))
+    found = [json.loads(text, parse_constant=pytest.fail) for text in found]
+    for figure in found:
+        if "layout" in figure:
+            plotly.graph_objects.Figure(figure)  # it refuses what Plotly's script would ignore
+    return found
 
 
 def in_browser(file, script):
@@ -97,13 +106,18 @@ def test_the_pages_draw_sort_and_filter_in_a_browser_and_names_stay_text():
         all("#trials nav button")[1].click();
         const second = column();
         filter.value = "valueerror", filter.dispatchEvent(new Event("input"));
-        return {first, sorted, second, failed: column(), errors: texts("summary"), titles: texts("h2"),
+        const box = (selector) => all(selector)[0].getBoundingClientRect();
+        const gap = box(".updatemenu-button").top - box(".legend").bottom;
+        all(".updatemenu-button")[1].dispatchEvent(new Event("click"));
+        return {gap, seconds: all(".figure")[0].data[0].x,
+                first, sorted, second, failed: column(), errors: texts("summary"), titles: texts("h2"),
                 drawn: all(".figure").map((one) => one.querySelectorAll(".point").length), axes: texts(".xtitle"),
                 ticks: texts(".xtick text"), bold: all("b").length,
                 fetched: performance.getEntriesByType("resource")};"""
     page = in_browser(write(study), script)
     assert page["first"] == [str(trial.number) for trial in study.ranked[:20]]
     assert page["sorted"] + page["second"] == [str(number) for number in range(29, -1, -1)]
+    assert page["gap"] > 0 and 0 < max(page["seconds"]) < sum(trial.seconds for trial in study.trials) + 1e-9
     assert page["failed"] == ["3"] and page["errors"] == [f"ValueError: {ODD}"] * 2
     assert {"Learning curves", "Pareto front", "Which choices matter", "What was fused"} < set(page["titles"])
     assert page["drawn"][0] == 29 and page["drawn"][2] == 29 + len(study.pareto) and all(page["drawn"])
@@ -127,6 +141,50 @@ def test_the_command_draws_a_running_study_without_torch_and_its_winner_with_the
     assert "It is running" in text and "needs --space" in text and not re.search(r"\| +torch$", runs[0].stderr, re.M)
     text = write(lanista.load("run", toys.network), "deep/down.html").read_text("utf-8")
     assert b">linear " in base64.b64decode(re.search(r'<img src="data:image/svg\+xml;base64,(.*?)"', text)[1])
+    with pytest.warns(UserWarning, match="graph could not be drawn.*banana"):
+        write(lanista.load("run", toys.network), example=["banana"])
+
+
+def study_of(scores, choices=lambda number: {"x": number}):
+    study = Study(Path.cwd(), Goal.of(None, "loss"), 0, None)
+    for number, score in enumerate(scores):
+        history = [{"loss": 9.0}, {"loss": score}]
+        study.add(Trial(number, choices(number), "complete", {"loss": score}, history))
+    return study
+
+
+def test_choices_are_credited_only_with_what_they_predict():
+    dice = random.Random(0)
+    choices = [{"a": dice.random(), "b": dice.random(), "name": str(dice.randrange(40))} for _ in range(300)]
+    choices = [one | {"along": one["a"] + dice.gauss(0, 0.2)} for one in choices]
+    study = study_of([(one["a"] - 0.5) * (one["b"] - 0.5) for one in choices], choices.__getitem__)
+    shares = importances(study.trials, study.goal)
+    assert min(shares["a"], shares["b"]) > 0.3 and shares["name"] + shares["along"] < 0.1
+    for scores in [dice.random() for _ in choices], [1.0] * 300:
+        assert not importances(study_of(scores, choices.__getitem__).trials, study.goal)
+
+
+def test_a_diverged_trial_does_not_flatten_the_figures_and_none_is_an_option():
+    study = study_of([1e30, 3.0, math.inf, 2.0, 1.0], lambda number: {"norm": None} if number == 4 else {})
+    study.trials[1].state = "running"
+    progress, curves, table = figures_in(file := write(study))
+    assert {y for trace in progress["data"] for y in trace["y"]} == {1, 2} and "diverged: 2." in file.read_text("utf-8")
+    assert {y for trace in curves["data"] for y in trace["y"]} == {None, 1, 2, 3, 9}
+    assert [trace["name"] for trace in curves["data"]] == ["unfinished", "complete", "winner"]
+    assert [row[table["headings"].index("norm")] for row in table["rows"]] == ["None", None, None, None, None]
+    assert all(
+        "<td>None</td>" in text for text in (file.read_text("utf-8"), study._repr_html_(), study.best._repr_html_())
+    )
+
+
+def test_a_search_with_shared_weights_shows_its_supernet():
+    study = study_of([1.0])
+    study.one_shot = {"history": [{"train_loss": 2.0, "loss": 3.0}] * 2, "chances": {"act": {"a": 0.25, "b": 0.75}}}
+    search(trials=2, path="retrained")
+    *_, training, validation, chances, _ = figures_in(file := write(study))
+    assert (training["data"][0]["y"], validation["data"][0]["y"]) == ([2, 2], [3, 3])
+    assert chances["layout"]["yaxis"]["ticktext"] == ["act: a", "act: b"] and chances["data"][0]["x"] == [0.25, 0.75]
+    assert "<h2>Retrained</h2>" in file.read_text("utf-8")
 
 
 def test_ten_thousand_trials_are_quick_and_the_choices_that_matter_are_found():
@@ -178,7 +236,15 @@ def test_the_timeline_has_each_operation_on_its_device():
 def test_mistakes_are_named(monkeypatch):
     plan, study = plan_of(), search(trials=1)
     Path("bad.json").write_text(json.dumps(plan.as_dict() | {"measured": [Operation("forward", 9, 0, 0)._asdict()]}))
+    plan.save("mine.json"), Path("mine.html").write_text("my own page"), Profile([Node("a", 1, 1, 1)]).save("net.json")
+    Path("placed.json").write_text('{"objective": "latency"}')
+    assert write(study) == write(study)
     for call, cause in [
+        (lambda: write("mine.json"), "mine.html exists, and is not a report"),
+        (lambda: write("net.json"), "is a profile"),
+        (lambda: write("placed.json"), "is a placement"),
+        (lambda: write(study, "x" * 245 + ".html"), "cannot be written: File name too long"),
+        (lambda: study.to_optuna("copy.db"), "sqlite:///copy.db"),
         (lambda: write("nowhere"), "There is no"),
         (lambda: write("."), "no study"),
         (lambda: write(3), "not of 3"),
@@ -214,6 +280,7 @@ def test_a_study_as_a_dataframe_a_csv_file_and_an_optuna_study():
     study.to_optuna("sqlite:///copy.db")
     copy = optuna.load_study(study_name="run", storage="sqlite:///copy.db")
     assert (copy.best_trial.number, copy.best_value) == (best.number, best.metrics["error"])
+    assert copy.metric_names == ["error"]
     assert copy.best_params[ODD] == best.choices[ODD] and copy.best_trial.distributions[ODD].log
     names = {"complete": "COMPLETE", "stopped": "PRUNED", "failed": "FAIL"}
     assert [one.state.name for one in copy.trials] == [names[trial.state] for trial in study.trials]
@@ -233,6 +300,7 @@ def test_tensorboard_gets_a_run_for_each_trial_and_forgets_an_overwritten_study(
     assert events.Scalars("final/error")[0].value == pytest.approx(trial.metrics["error"])
     start = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG])
     assert start.hparams[ODD].number_value == trial.choices[ODD]
+    assert EXPERIMENT_TAG not in events.PluginTagToContent("hparams")  # it would hide the choices that this trial lacks
 
 
 CELLS = [
@@ -244,7 +312,7 @@ class Net(torch.nn.Module):
         self.hidden, self.out = torch.nn.Linear(4, width := choose("<i>width", [4, 8, 16])), torch.nn.Linear(width, 2)
     def forward(self, x):
         return self.out(self.hidden(x).relu())
-x = torch.randn(64, 4)
+x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
 data = x, (x[:, 0] > 0).long()
 task = lanista.Task(train=data, valid=data, loss=lambda a, b: torch.nn.functional.cross_entropy(a, b), epochs=2)""",
     'study = lanista.search(Net, task, minimize="loss", trials=2, workers=2, fuse=False, path="run")\nstudy',
@@ -255,11 +323,11 @@ task = lanista.Task(train=data, valid=data, loss=lambda a, b: torch.nn.functiona
 
 def test_a_notebook_searches_and_resumes_with_classes_from_its_cells(monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(Path.cwd()))
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS)))
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [*CELLS[:2], CELLS[0], *CELLS[2:]])))
     nbclient.NotebookClient(notebook, kernel_name="python3", timeout=300).execute()
     study, trial = (
         next(output.data["text/html"] for output in cell.outputs if output.output_type == "execute_result")
-        for cell in notebook.cells[1:3]
+        for cell in notebook.cells[1:4:2]
     )
     assert "2 complete" in study and study.count("<tr>") == 3 and "is complete after epoch 2" in trial
     assert "<th>&lt;i&gt;width</th>" in study and "<th>&lt;i&gt;width</th>" in trial

@@ -20,8 +20,14 @@ function fill(td, cell) {
     add(details, "pre", cell[1]);
   } else if (cell !== null) {
     td.title = cell;
-    td.textContent = typeof cell === "number" && !Number.isInteger(cell) ? Number(cell.toPrecision(4)) : cell;
+    td.textContent = typeof cell === "number" ? brief(cell) : cell;
   }
+}
+
+function brief(number) {
+  if (Number.isSafeInteger(number)) return number;
+  const rounded = Number(number.toPrecision(4)), size = Math.abs(rounded);
+  return size < 1e-4 || size >= 1e6 ? rounded.toExponential() : rounded;
 }
 
 // Numbers come first and empty cells last, in either direction.
@@ -31,11 +37,12 @@ function compare(a, b, sign) {
 }
 
 function showTrials(place) {
-  const { headings, rows } = JSON.parse(place.firstChild.textContent), size = 20, nav = add(place, "nav");
+  const { groups, headings, rows } = JSON.parse(place.firstChild.textContent), size = 20, nav = add(place, "nav");
   const filter = Object.assign(add(nav, "input"), { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
   const count = add(nav, "span"), back = add(nav, "button", "Previous"), next = add(nav, "button", "Next");
   const table = add(Object.assign(add(place, "div"), { style: "overflow-x: auto" }), "table");
-  const head = add(add(table, "thead"), "tr"), body = add(table, "tbody");
+  const top = add(table, "thead"), over = add(top, "tr"), head = add(top, "tr"), body = add(table, "tbody");
+  for (const [text, colSpan] of groups) Object.assign(add(over, "th", text), { colSpan, className: "group" });
   let shown = rows, first = 0;
 
   function turnTo(start) {

@@ -6,7 +6,10 @@ from importlib import resources
 from typing import Any
 
 from lanista.errors import from_extra, printable
-from lanista.markup import Html, brief, tag
+from lanista.markup import Html, brief, strict_json, tag
+
+Figure = dict[str, Any]
+"""As Plotly's script takes one. Its Python classes would check and copy every point."""
 
 BLUE, ORANGE, GREEN, RED, GREY = "#2f6fde", "#e8820c", "#1a9870", "#d64550", "#aab4c0"
 _AXIS = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True, "title": {"standoff": 8}}
@@ -20,9 +23,11 @@ _STYLE = {
 }
 # Whatever a study holds, the page can fetch nothing.
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+SIGNATURE = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+"""Every report has it near its start."""
 
 
-def _plotly(part: str) -> Any:
+def plotly(part: str) -> Any:
     return from_extra(f"plotly.{part}", "report", "A report")
 
 
@@ -48,17 +53,17 @@ def rows_named(names: Sequence[Any]) -> dict[str, Any]:
     return named_ticks(names, range=[len(names) - 0.5, -0.5], ticklabelstandoff=6)
 
 
-def figure(traces: Sequence[dict[str, Any]], height: int = 320, **layout: Any) -> Any:
-    return _plotly("graph_objects").Figure(list(traces), {"template": {"layout": _STYLE}, "height": height, **layout})
+def figure(traces: Sequence[dict[str, Any]], height: int = 320, **layout: Any) -> Figure:
+    return {"data": list(traces), "layout": {"template": {"layout": _STYLE}, "height": height, **layout}}
 
 
-def data(json: str, **attributes: Any) -> Html:
+def data(content: Any) -> Html:
     """For page.js."""
-    return tag("script", Html(json.replace("<", "\\u003c")), type="application/json", **attributes)
+    return tag("script", Html(strict_json(content).replace("<", "\\u003c")), type="application/json")
 
 
-def drawn(plot: Any) -> Html:
-    return tag("div", data(plot.to_json()), class_="figure", style=f"height: {plot.layout.height}px")
+def drawn(plot: Figure) -> Html:
+    return tag("div", data(plot), class_="figure", style=f"height: {plot['layout']['height']}px")
 
 
 def card(title: str, note: str | None, *parts: Html | None, wide: bool = False) -> Html:
@@ -68,17 +73,14 @@ def card(title: str, note: str | None, *parts: Html | None, wide: bool = False) 
 
 def document(title: str, notes: Sequence[str], facts: Sequence[tuple[str, Any]], cards: Sequence[Html | None]) -> str:
     style, script = (Html((resources.files(__package__) / name).read_text("utf-8")) for name in ("page.css", "page.js"))
-    head = Html(
-        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    )
+    head = Html(f'{SIGNATURE}<meta name="viewport" content="width=device-width, initial-scale=1">')
     tiles = tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in facts))
     header = tag("header", tag("h1", title), *(tag("p", note, class_="note") for note in notes), tiles)
     body = tag(
         "body",
         header,
         tag("main", *cards),
-        tag("script", Html(_plotly("offline").get_plotlyjs())),
+        tag("script", Html(plotly("offline").get_plotlyjs())),
         tag("script", script),
     )
     return "<!doctype html>" + tag("html", tag("head", head, tag("title", title), tag("style", style)), body, lang="en")

@@ -10,7 +10,21 @@ from lanista.markup import table
 from lanista.planning.plan import KINDS, Operation, Plan
 from lanista.planning.report import headline_of, stage_rows
 from lanista.planning.units import in_bytes
-from lanista.report.page import BLUE, GREEN, GREY, ORANGE, RED, card, document, drawn, figure, rows_named, titled
+from lanista.report.page import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    Figure,
+    card,
+    document,
+    drawn,
+    figure,
+    plotly,
+    rows_named,
+    titled,
+)
 
 _COLOURS = dict(
     zip(KINDS, (BLUE, GREEN, "#8fb4f2", "#86d3b8", "#8e6bd8", "#c3aef0", ORANGE, RED, "#52606d"), strict=True)
@@ -35,7 +49,7 @@ def plan_page(plan: Plan, measured: Sequence[Operation] = (), title: str = "Plan
         max(len(plan.operations), len(measured)) > _MOST_BARS
     )
     cards = [
-        card("Schedule", note, drawn(timeline(plan, measured)), wide=True),
+        card("Schedule", note, drawn(_schedule(plan, measured)), wide=True),
         card("Memory per device", "The predicted peak, as a share of what the device has.", drawn(_memory(plan)))
         if plan.usage
         else None,
@@ -46,7 +60,7 @@ def plan_page(plan: Plan, measured: Sequence[Operation] = (), title: str = "Plan
             card(
                 "The best plan without stale weights",
                 headline_of(plan.flushed),
-                drawn(timeline(plan.flushed)),
+                drawn(_schedule(plan.flushed)),
                 wide=True,
             )
         )
@@ -60,6 +74,10 @@ def timeline(plan: Plan, measured: Sequence[Operation] | None = None) -> Any:
             isinstance(operation, Operation) and operation.kind in KINDS and 0 <= operation.stage < len(plan.stages)
         ):
             raise UsageError(f"measured must be a list of Operations of this plan's stages, and has {operation!r}.")
+    return plotly("graph_objects").Figure(_schedule(plan, measured))
+
+
+def _schedule(plan: Plan, measured: Sequence[Operation] = ()) -> Figure:
     predicted, periods = _unrolled(plan)
     bars: dict[str, list[tuple[_Row, Operation]]] = collections.defaultdict(list)
     for is_measured, operations in ((False, predicted), (True, measured)):
@@ -122,16 +140,19 @@ def _trace(kind: str, bars: Sequence[tuple[_Row, Operation]], rows: dict[_Row, i
     }
 
 
-def _memory(plan: Plan) -> Any:
+def _memory(plan: Plan) -> Figure:
     pairs = list(zip(plan.usage, plan.cluster.devices, strict=False))
     texts = [
         f"{in_bytes(use.memory)} of {in_bytes(one.memory)}, idle {use.idle / plan.period:.0%}" for use, one in pairs
     ]
     bars = {"type": "bar", "orientation": "h", "width": 0.7, "hoverinfo": "skip"}
     colours = [RED if use.memory > device.memory * (1 + 1e-9) else BLUE for use, device in pairs]
+    shares = [use.memory / device.memory for use, device in pairs]
+    # Left to itself, Plotly would drop the text of an unused device.
+    words = {"text": texts, "textposition": ["auto" if share else "outside" for share in shares]}
     traces = [
         bars | {"x": [1] * len(pairs), "marker": {"color": GREY, "opacity": 0.25}},
-        bars | {"x": [use.memory / one.memory for use, one in pairs], "marker": {"color": colours}, "text": texts},
+        bars | words | {"x": shares, "marker": {"color": colours}},
     ]
     axes = {"xaxis": {"tickformat": ".0%"}, "yaxis": rows_named([f"device {number}" for number in range(len(pairs))])}
     return figure(

@@ -3,28 +3,34 @@
 import itertools
 import math
 import random
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from lanista.report.importance import is_number
-from lanista.report.page import BLUE, GREY, ORANGE, RED, figure, label, named_ticks, rows_named, titled
+from lanista.markup import is_number
+from lanista.report.page import BLUE, GREEN, GREY, ORANGE, RED, Figure, figure, label, named_ticks, rows_named, titled
 from lanista.study.goal import Goal
 from lanista.study.trial import Trial
 
 MOST_POINTS, MOST_CURVES = 1500, 150
-_COLOURS = {"stopped": GREY, "broke a constraint": RED, "complete": BLUE}
+_COLOURS = {"stopped": GREY, "failed": "#52606d", "unfinished": GREEN, "broke a constraint": RED, "complete": BLUE}
 
 
 def sample(trials: Sequence[Trial], most: int) -> Sequence[Trial]:
-    return trials if len(trials) <= most else random.Random(0).sample(trials, most)
+    """With the first few, which are the best if the trials are ranked."""
+    few = most // 50
+    return trials if len(trials) <= most else [*trials[:few], *random.Random(0).sample(trials[few:], most - few)]
 
 
-def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> Any:
+def bound(values: Iterable[float]) -> float:
+    """The size above which a value has diverged. Drawn, it would flatten all the others."""
+    return 1e6 * max(1.0, statistics.median_low([abs(value) for value in values if is_number(value)] or [0.0]))
+
+
+def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> Figure:
     """The best score so far, against the trial's number or the time spent on all trials up to it."""
     name, records = goal.names[0], list[Trial]()
-    for trial in sorted(goal.ranked(trials), key=lambda one: one.number):
+    for trial in sorted(goal.ranked(scored), key=lambda one: one.number):
         if not records or goal.standing(trial) < goal.standing(records[-1]):
             records.append(trial)
     records = [*sorted(sample(records[:-1], MOST_POINTS), key=lambda one: one.number), *records[-1:]]
@@ -35,27 +41,24 @@ def progress(trials: Sequence[Trial], scored: Sequence[Trial], goal: Goal) -> An
     # Trials of one cohort overlap, so their own work is summed where it is known.
     spent = list(itertools.accumulate(sum(trial.timings.values()) or trial.seconds for trial in trials))
     axes = {"trial": [one["x"] for one in traces], "seconds of work": [[spent[n] for n in one["x"]] for one in traces]}
+    whole = _counted("", len(trials))
     buttons = [
-        {"label": by, "method": "update", "args": [{"x": x}, {"xaxis.title.text": by}]} for by, x in axes.items()
+        {"label": by, "method": "update", "args": [{"x": x}, {"xaxis": whole if by == "trial" else {}}]}
+        for by, x in axes.items()
     ]
-    menu = {
-        "type": "buttons",
-        "direction": "left",
-        "buttons": buttons,
-        "x": 1,
-        "y": 1.01,
-        "xanchor": "right",
-        "yanchor": "bottom",
-    }
-    return figure(traces, xaxis=titled("trial"), yaxis=_scale(name, scored), updatemenus=[menu])
+    # They stand in for the axis's title. Above the figure, they would cover its legend.
+    place = {"x": 0.5, "y": 0, "xanchor": "center", "yanchor": "top", "pad": {"t": 26}}
+    menu = {"type": "buttons", "direction": "left", "buttons": buttons, **place}
+    return figure(traces, xaxis=whole, yaxis=_scale(name, scored), updatemenus=[menu])
 
 
-def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Any:
+def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Figure:
     traces, shown = list[dict[str, Any]](), sample(trials, MOST_CURVES)
     groups = [(kind, colour, [one for one in shown if _kind(one) == kind]) for kind, colour in _COLOURS.items()]
     groups.append(("winner", ORANGE, [one for one in trials if one is best]))
+    most = bound(epoch.get(name, math.nan) for trial in shown for epoch in trial.history[:1])
     for kind, colour, group in groups:
-        points = [point for trial in group for point in _curve(trial, name)]
+        points = [point for trial in group for point in _curve(trial, name, math.inf if trial is best else most)]
         if points:
             x, y, text = zip(*points, strict=True)
             look = {"line": {"color": colour, "width": 3 if kind == "winner" else 1}, "marker": {"size": 3}}
@@ -63,11 +66,12 @@ def curves(trials: Sequence[Trial], best: Trial | None, name: str) -> Any:
             traces.append(
                 {"type": "scatter", "x": x, "y": y, "text": text, "name": kind, "hoverinfo": "x+y+text", **look}
             )
+    epochs = max(len(trial.history) for trial in trials)
     values = [value for trace in traces for value in trace["y"] if value is not None]
-    return figure(traces, xaxis=titled("epoch"), yaxis=titled(name, **_spacing(values)))
+    return figure(traces, xaxis=_counted("epoch", epochs), yaxis=titled(name, **_spacing(values)))
 
 
-def pareto(scored: Sequence[Trial], front: Sequence[Trial], across: str, up: str) -> Any:
+def pareto(scored: Sequence[Trial], front: Sequence[Trial], across: str, up: str) -> Figure:
     def x(trial: Trial) -> float:
         return trial.metrics.get(across, math.nan)
 
@@ -77,17 +81,23 @@ def pareto(scored: Sequence[Trial], front: Sequence[Trial], across: str, up: str
     return figure(traces, xaxis=_scale(across, scored), yaxis=_scale(up, scored))
 
 
-def shares(importances: dict[str, float], most: int = 12) -> Any:
-    names, values = list(importances)[:most], list(importances.values())[:most]
+def shares(named: Sequence[tuple[str, float]], height: int = 320) -> Figure:
+    names, values = zip(*named, strict=True)
     bars = {"type": "bar", "orientation": "h", "x": values, "marker": {"color": BLUE}, "hoverinfo": "x", "width": 0.65}
-    return figure([bars], yaxis=rows_named(names), xaxis={"tickformat": ".0%"})
+    return figure([bars], height, yaxis=rows_named(names), xaxis={"tickformat": ".0%"})
 
 
-def against_choice(scored: Sequence[Trial], choice: str, name: str) -> Any:
+def history(epochs: Sequence[dict[str, float]], name: str) -> Figure:
+    values = [epoch.get(name, math.nan) for epoch in epochs]
+    line = {"type": "scatter", "x": list(range(1, len(epochs) + 1)), "y": values, "line": {"color": BLUE}}
+    return figure([line], 250, xaxis=_counted("epoch", len(epochs)), yaxis=titled(name, **_spacing(values)))
+
+
+def against_choice(scored: Sequence[Trial], choice: str, name: str) -> Figure:
     asked = sample([trial for trial in scored if choice in trial.choices], MOST_POINTS // 3)
     options = {repr(trial.choices[choice]): trial.choices[choice] for trial in asked}
     are_numbers, dice = all(map(is_number, options.values())), random.Random(0)
-    if are_numbers and len(options) > 8:
+    if are_numbers and (len(options) > 8 or len(options) == len(asked)):
         axis = titled(choice, **_spacing(list(options.values())))
         traces = _by_state(asked, lambda trial: trial.choices[choice], name)
     else:
@@ -100,14 +110,17 @@ def against_choice(scored: Sequence[Trial], choice: str, name: str) -> Any:
 
 
 def _kind(trial: Trial) -> str:
-    return "stopped" if trial.state != "complete" else "broke a constraint" if trial.violation else "complete"
+    if trial.state == "complete" and trial.violation:
+        return "broke a constraint"
+    return trial.state if trial.has_ended else "unfinished"
 
 
-def _curve(trial: Any, name: str) -> list[tuple[Any, Any, str]]:
+def _curve(trial: Trial, name: str, most: float) -> list[tuple[Any, Any, str]]:
     """At most about 200 epochs, and a gap before the next trial's."""
-    epochs = list(enumerate(trial.history, 1))
+    epochs = [(step, epoch[name]) for step, epoch in enumerate(trial.history, 1) if name in epoch]
+    text = f"trial {trial.number}"
     kept = epochs[: -1 : 1 + len(epochs) // 200] + epochs[-1:]
-    return [*((step, epoch[name], f"trial {trial.number}") for step, epoch in kept if name in epoch), (None, None, "")]
+    return [*((step, value if abs(value) <= most else None, text) for step, value in kept), (None, None, "")]
 
 
 def _by_state(trials: Sequence[Trial], x: Any, name: str) -> list[dict[str, Any]]:
@@ -133,14 +146,20 @@ def _points(trials: Sequence[Trial], x: Any, name: str, title: str, colour: str)
     }
 
 
+def _counted(text: str, count: int) -> dict[str, Any]:
+    """An axis without ticks between whole numbers."""
+    return titled(text, **{"dtick": 1} if count < 10 else {})
+
+
 def _scale(name: str, trials: Sequence[Trial]) -> dict[str, Any]:
     return titled(name, **_spacing([trial.metrics.get(name, math.nan) for trial in trials]))
 
 
 def _spacing(values: Sequence[float]) -> dict[str, Any]:
     """Logarithmic, if most of the values would otherwise be squeezed against the least."""
-    finite = np.array([value for value in values if math.isfinite(value)] or [0.0], float)
-    if finite.min() <= 0 or finite.max() < max(20 * finite.min(), 5 * np.median(finite)):
+    finite = list(filter(is_number, values)) or [0.0]
+    least, most = min(finite), max(finite)
+    if least <= 0 or most < max(20 * least, 5 * statistics.median(finite)):
         return {}
-    decades = math.log10(finite.max()) - math.log10(finite.min())
+    decades = math.log10(most) - math.log10(least)
     return {"type": "log", "tickformat": ",~g", "dtick": "D2" if decades < 2 else math.ceil(decades / 6)}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lanista.errors import from_extra
+from lanista.errors import from_extra, printable
 from lanista.study.folder import PathLike, absolute
 from lanista.study.study import Study
 from lanista.study.trial import Trial
@@ -35,16 +35,18 @@ class TensorBoard:
         _clear(run)  # a stopped trial may be trained to its end after all
         with SummaryWriter(str(run), filename_suffix=_OURS) as writer:
             choices = {
-                name: value if type(value) in (bool, int, float) else str(value)
+                printable(name): value if type(value) in (bool, int, float) else printable(str(value))
                 for name, value in trial.choices.items()
             }
-            final = {f"final/{name}": value for name, value in trial.metrics.items()}
+            final = {f"final/{printable(name)}": value for name, value in trial.metrics.items()}
             for step, epoch in enumerate(trial.history, 1):
                 for name in epoch.keys() - {"epoch"}:
-                    writer.add_scalar(name, epoch[name], step)
+                    writer.add_scalar(printable(name), epoch[name], step)
             for name, value in final.items():
                 writer.add_scalar(name, value, len(trial.history))
-            for summary in hparams(choices, final):  # add_hparams would write a file that is not marked as ours
+            # add_hparams would write a file that is not marked as ours. The first summary lists this trial's choices
+            # as those of all trials; without it, TensorBoard gathers them from every run.
+            for summary in hparams(choices, final)[1:]:
                 writer.file_writer.add_summary(summary)
 
 

@@ -2,6 +2,8 @@
 
 import datetime
 import math
+import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ def copy_to_optuna(folder: Path, trials: Sequence[Trial], goal: Goal, storage: A
     optuna, contents = from_extra("optuna", "optuna", "to_optuna"), store.read(folder)
     if contents is None:
         raise UsageError(f"to_optuna reads the ranges of the choices from {folder}, where there is no longer a study.")
+    if isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage):
+        raise UsageError(f"storage is a database's URL or an Optuna storage. For a file, pass 'sqlite:///{storage}'.")
     distributions = {key: _distribution(optuna, decision) for key, decision in contents.decisions.items()}
     directions, name = ["maximize"] * len(goal.maximize) + ["minimize"] * len(goal.minimize), name or folder.name
     frozen = [_frozen(optuna, trial, goal, distributions) for trial in trials]
@@ -27,6 +31,8 @@ def copy_to_optuna(folder: Path, trials: Sequence[Trial], goal: Goal, storage: A
     except optuna.exceptions.DuplicatedStudyError:
         raise UsageError(f"That storage has a study called {name!r} already. Pass another name.") from None
     copy.set_user_attr("metrics", list(goal.names))
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        copy.set_metric_names(list(goal.names))  # or its plots and dashboard say "Objective 0"
     copy.add_trials(frozen)
     return copy
 

@@ -69,6 +69,10 @@ class Study:
         states = collections.Counter(trial.state for trial in self.trials)
         return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "no trials"
 
+    @property
+    def ending(self) -> str:
+        return f"It ended because {self.stop_reason}." if self.stop_reason else "It is running, or was killed."
+
     def trial(self, number: int | None) -> Trial:
         """The trial of this number, or else the best."""
         if number is not None and whole_number("trial", number, 0) >= len(self.trials):
