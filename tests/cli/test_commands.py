@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import toys
 from torch import nn
+from typer.testing import CliRunner
 
 import lanista
+from lanista.cli.app import app
+from lanista.cli.show import print_study
 from lanista.strategies import Grid
 
 
@@ -64,6 +67,35 @@ def test_names_stay_text():
     assert "\x1b" not in shown and "\x07" not in shown
     for text in ("[i]: maximize [/b]", r"[red]=\x1b[2J:smile:", r"ValueError: [/oops] \x1b]0;title\x07"):
         assert text in shown
+
+
+def test_show_keeps_the_choices_beside_many_metrics(study, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    study.best.metrics |= {f"metric number {index}": 0.1234 for index in range(5)}
+    print_study(study, 1)
+    shown = capsys.readouterr().out
+    assert "0.1234  width=2" in shown and "No room for metric number 1, metric number 2," in shown
+
+
+def test_an_error_is_text_too():
+    assert command("show", "\x1b[2J").stderr.count(r"\x1b[2J") == 1
+
+
+def test_no_command_writes_over_what_it_reads():
+    Path("net.py").write_text("mine"), Path("other.json").symlink_to("net.py")
+    for line, cause in [
+        ("profile net.py:model --input 4x8 -o net.py", "this command reads"),
+        ("profile net.py:model --input 4x8 -o a.json --links ./a.json", "this command also writes"),
+        ("plan net.py -o other.json", "this command reads"),
+        ("place a.json --cluster net.py -o net.py", "this command reads"),
+        ("plan net.py -o nowhere/plan.json", "there is no folder nowhere"),
+        ("place net.py -o .", "it is a folder"),
+        ("report run --input 4x8", "also needs --space"),
+    ]:
+        with pytest.raises(lanista.UsageError, match=cause):
+            CliRunner().invoke(app, line, catch_exceptions=False)
+    assert Path("net.py").read_text() == "mine"
+    assert CliRunner().invoke(app, "--version").stdout == f"lanista {lanista.__version__}\n"
 
 
 def test_show_of_a_missing_study_is_one_line():

@@ -14,7 +14,8 @@ import toys
 from hypothesis import strategies as st
 
 import lanista
-from lanista.cli.show import print_json, print_study, study_as_dict
+from lanista.cli.printing import print_json
+from lanista.cli.show import print_study, study_as_dict
 from lanista.strategies import Evolution, Halving
 from lanista.study.trainee import Trainee
 from lanista.training import tensor_files

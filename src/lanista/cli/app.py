@@ -1,21 +1,39 @@
 """The commands and their options. Each imports what it needs, so that `--help` and `show` start at once."""
 
+import io
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import lanista
+from lanista.cli.outputs import check_outputs
 from lanista.errors import LanistaError
+from lanista.markup import printable_lines
 from lanista.runtime.startup import collect_rarely, importing
 
 app = typer.Typer(
-    help="Exploratory training for PyTorch.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"lanista {lanista.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Exploratory training for PyTorch."""
 
 
 @app.command()
@@ -46,7 +64,8 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Print a study: its leaderboard, its failures, and what ran unfused and why."""
-    from lanista.cli.show import print_json, print_study, study_as_dict
+    from lanista.cli.printing import print_json
+    from lanista.cli.show import print_study, study_as_dict
     from lanista.study.study import load
 
     with importing():  # the garbage collector would scan a large study again and again
@@ -133,6 +152,7 @@ def profile(
     """Measure the time and memory of each node of a model's training step, or this machine's links."""
     from lanista.cli.profile import run_profile
 
+    check_outputs([out, links], [Path(spec.rpartition(":")[0]) for spec in (model, task) if spec])
     run_profile(model, task, inputs or [], out, links, devices, as_json, batch_size=batch_size, meta=meta, flops=flops)
 
 
@@ -164,6 +184,7 @@ def plan(
     """Split a profiled model into a pipeline that fits in memory. The exit status is 1 if none does."""
     from lanista.cli.plan import cluster_from, run_plan
 
+    check_outputs([out], [profile, cluster])
     rules = {"recompute": recompute, "replicate": replicate, "offload": offload, "method": method}
     machines = cluster_from(cluster, devices, memory, bandwidth, host_bandwidth)
     run_plan(
@@ -208,14 +229,24 @@ def place(
     """Choose a device for each operation of a graph. The exit status is 1 if no placement fits in memory."""
     from lanista.cli.place import run_place
 
+    check_outputs([out, picture], [file, cluster, assignment, network])
     budget = {"time_limit": time_limit, "samples": samples, "workers": workers, "seed": seed}
     how = {"method": method, "assignment": assignment, "network": network}
     run_place(file, objective, (cluster, devices, memory, bandwidth), out, picture, as_json, **how, **budget)
 
 
+def _worded(message: object, category: type[Warning], filename: str, lineno: int, line: str | None = None) -> str:
+    """A warning. A line of our own source would tell the user nothing."""
+    is_ours = Path(filename).is_relative_to(Path(lanista.__file__).parent)
+    return printable_lines(f"{'lanista' if is_ours else f'{filename}:{lineno}'}: {category.__name__}: {message}\n")
+
+
 def main() -> None:
     collect_rarely()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
+    warnings.formatwarning = _worded
     try:
         app()
     except LanistaError as error:
-        sys.exit(f"lanista: {error}")
+        sys.exit(printable_lines(f"lanista: {error}"))

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from lanista import zoo
-from lanista.cli.show import print_json, print_study, study_as_dict
+from lanista.cli.printing import listed, print_json
+from lanista.cli.show import print_study, study_as_dict
 from lanista.space.choose import Choose
 from lanista.study.search import search
 from lanista.study.single import evaluate
@@ -70,5 +71,4 @@ def run_recipe(name: str, path: Path | None, trials: int | None, as_json: bool) 
         return
     print(f"{name}: {DEMOS[name].exercise.__doc__}")
     print_study(study, top=3)
-    scores = ", ".join(f"{metric} {value:.4g}" for metric, value in held_out.items())
-    print(f"On data that the search never saw, the final model has {scores}.")
+    print(f"On data that the search never saw, the final model has {listed(held_out)}.")

@@ -3,23 +3,15 @@
 import dataclasses
 from pathlib import Path
 
-from lanista.cli.loading import load_object
-from lanista.cli.show import print_json
-from lanista.errors import UsageError, printable
-from lanista.study.study import Study, load
+from lanista.cli.loading import load_with_space
+from lanista.cli.printing import listed, print_json, print_lines
+from lanista.study.study import load
 
 _LOADING = {
     "safetensors": "model.load_state_dict(safetensors.torch.load_file({!r}))",
     "pt2": "model = torch.export.load({!r}).module()",
     "onnx": "session = onnxruntime.InferenceSession({!r})",
 }
-
-
-def load_with_space(path: Path, space: str) -> Study:
-    builder = load_object(space)
-    if not callable(builder):
-        raise UsageError(f"--space must name the space that was searched, and {space} is a {type(builder).__name__}.")
-    return load(path, builder)
 
 
 def run_export(
@@ -33,11 +25,9 @@ def run_export(
         facts = {"trial": trial.number, "choices": trial.choices, "metrics": trial.metrics}
         print_json(dataclasses.asdict(result) | {"path": str(result.path)} | facts)
         return
-    scores = ", ".join(f"{name} {value:.4g}" for name, value in trial.metrics.items())
-    lines = [f"Wrote trial {trial.number} ({scores}) to {result.path}"]
+    lines = [f"Wrote trial {trial.number} ({listed(trial.metrics)}) to {result.path}"]
     if result.inputs:
         lines.append(f"Its inputs, in which ? marks a free size: {', '.join(result.inputs)}")
     else:
         lines.append(f"Build the model with the choices {trial.choices}")
-    lines += [*result.notes, f"To load it: {_LOADING[result.format].format(str(result.path))}"]
-    print("\n".join(map(printable, lines)))
+    print_lines(*lines, *result.notes, f"To load it: {_LOADING[result.format].format(str(result.path))}")

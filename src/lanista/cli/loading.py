@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lanista.errors import UsageError, suggest
+from lanista.study.study import Study, load
 
 _TRAINING_CALLS = ("search", "explore", "train")
 
@@ -50,6 +51,13 @@ def load_object(spec: str) -> Any:
     except AttributeError:
         hint = suggest(name, vars(module)) or " It must be defined at the top level, outside any `__main__` block."
         raise UsageError(f"{source} defines no {name!r}{ending}.{'' if ending else hint}") from None
+
+
+def load_with_space(path: Path, space: str) -> Study:
+    builder = load_object(space)
+    if not callable(builder):
+        raise UsageError(f"--space must name the space that was searched, and {space} is a {type(builder).__name__}.")
+    return load(path, builder)
 
 
 def _new_module(file: Path) -> types.ModuleType:

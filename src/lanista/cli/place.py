@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from lanista.cli.plan import cluster_from
+from lanista.cli.plan import cluster_from, printing_any_shortfall
 from lanista.errors import UsageError
 from lanista.placement import Placement, place_profile, place_workload
 from lanista.placement.workload import is_workload
-from lanista.planning import NoFit, Profile, files
+from lanista.planning import Profile, files
 
 Machine = tuple[Path | None, int | None, str | None, str | None]
 """The options --cluster, --devices, --memory and --bandwidth."""
@@ -24,12 +24,8 @@ def run_place(
 ) -> None:
     if picture is not None and picture.suffix.lower() != ".svg":
         raise UsageError(f"The picture is an SVG file, so name it {picture.stem}.svg.")
-    try:
+    with printing_any_shortfall(as_json):
         found = _place(file, objective, machine, {key: value for key, value in options.items() if value is not None})
-    except NoFit as error:
-        if as_json:
-            print(files.as_json({"error": str(error), **vars(error)}))
-        raise
     print(files.as_json(found.as_dict()) if as_json else found.plan or found)
     if out is not None:
         files.write(out, files.as_json((found.plan or found).as_dict()))

@@ -1,6 +1,8 @@
 """What `lanista plan` does and prints. It imports no PyTorch."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +21,22 @@ def cluster_from(file: Path | None, devices: int | None, memory: Any, bandwidth:
     return Cluster.uniform(devices, memory, bandwidth, host_bandwidth or bandwidth)
 
 
-def run_plan(
-    file: Path, cluster: Cluster, out: Path | None, as_json: bool, schedule: str | None, **options: Any
-) -> None:
-    profile = Profile.load(file)
+@contextlib.contextmanager
+def printing_any_shortfall(as_json: bool) -> Iterator[None]:
     try:
-        plan = planning.solve(profile, cluster, schedule="periodic" if schedule is None else schedule, **options)
+        yield
     except planning.NoFit as error:
         if as_json:
             print(files.as_json({"error": str(error), **vars(error)}))
         raise
+
+
+def run_plan(
+    file: Path, cluster: Cluster, out: Path | None, as_json: bool, schedule: str | None, **options: Any
+) -> None:
+    profile = Profile.load(file)
+    with printing_any_shortfall(as_json):
+        plan = planning.solve(profile, cluster, schedule="periodic" if schedule is None else schedule, **options)
     plan = dataclasses.replace(plan, allows_staleness=plan.allows_staleness and schedule is not None)
     print(files.as_json(plan.as_dict()) if as_json else plan)
     if out is not None:

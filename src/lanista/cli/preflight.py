@@ -4,8 +4,7 @@ import contextlib
 import sys
 
 from lanista.cli.loading import load_object
-from lanista.cli.show import print_json
-from lanista.errors import printable
+from lanista.cli.printing import print_json, print_lines
 from lanista.study.preflight import preflight
 
 
@@ -17,5 +16,5 @@ def run_preflight(space: str, task: str | None, samples: int, as_json: bool) -> 
     if as_json:
         print_json(report.as_dict())
     else:
-        print("\n".join(map(printable, str(report).splitlines())))
+        print_lines(*str(report).splitlines())
     return int(bool(report.failures))
