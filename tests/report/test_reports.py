@@ -185,6 +185,8 @@ def test_a_search_with_shared_weights_shows_its_supernet():
     assert (training["data"][0]["y"], validation["data"][0]["y"]) == ([2, 2], [3, 3])
     assert chances["layout"]["yaxis"]["ticktext"] == ["act: a", "act: b"] and chances["data"][0]["x"] == [0.25, 0.75]
     assert "<h2>Retrained</h2>" in file.read_text("utf-8")
+    study.one_shot = {"history": [3], "chances": {"act": {"a": "damaged"}}}
+    assert "supernet" not in write(study).read_text("utf-8")
 
 
 def test_ten_thousand_trials_are_quick_and_the_choices_that_matter_are_found():
