@@ -261,7 +261,7 @@ def test_backward_hooks_run(register):
 @pytest.mark.parametrize(
     "reason, optimizer",
     [
-        ("RMSprop", lambda parameters, _: torch.optim.RMSprop(parameters)),
+        ("Rprop", lambda parameters, _: torch.optim.Rprop(parameters)),
         ("LBFGS", lambda parameters, _: torch.optim.LBFGS(parameters, lr=0.1, max_iter=2)),
         ("Halved", lambda parameters, _: type("Halved", (torch.optim.SGD,), {})(parameters, lr=0.1)),
     ],

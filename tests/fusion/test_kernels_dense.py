@@ -67,6 +67,18 @@ EXPRESSIONS = {
     "sums": lambda net, h, x: h.view(-1, 2, 3).sum(1) * h.mean(-1, keepdim=True) + h.view(-1, 3, 2).mean(2),
     "across the batch": lambda net, h, x: (h - h.mean(0)) * h.sum() + h.var(0, unbiased=False) + x.mean(),
     "deviation": lambda net, h, x: h / h.std(1, keepdim=True) + F.normalize(h, dim=-1),
+    "norms": lambda net, h, x: h.norm(dim=1, keepdim=True) * torch.linalg.norm(h, 1, -1)[:, None] + net.matrix.norm(),
+    "similarity": lambda net, h, x: F.cosine_similarity(h, x) * F.pairwise_distance(h, net.vector) + h.logsumexp(1),
+    "all pairs": lambda net, h, x: F.cosine_similarity(h[:, None], net.matrix.T, dim=2),
+    "blends": lambda net, h, x: h.lerp(x, 0.3) + torch.addcmul(x, h, h, value=2) + h.erf() * h.sign() + h.max(x),
+    "either": lambda net, h, x: h * ((x > 1) | (x < 0)) + torch.mul(*torch.broadcast_tensors(h[:, :1], net.vector)),
+    "bilinear": lambda net, h, x: F.bilinear(h[:, :2], h[:, 2:], net.matrix.view(3, 2, 4), net.vector[:3]),
+    "gather": lambda net, h, x: h.view(-1, 3, 2).gather(1, (x.abs() * 3).clamp(max=2).long().view(-1, 3, 2)[:, :2, :1]),
+    "pick": lambda net, h, x: h.view(-1, 3, 2)[torch.arange(len(h)), x[:, 0].clamp(-3, 2).long()],
+    "table": lambda net, h, x: h[..., None] * net.matrix[(3 * x).clamp(-6, 5).long()],
+    "one-hot": lambda net, h, x: h * F.one_hot(x.max(1).indices, 6),
+    "divergence": lambda net, h, x: h * F.kl_div(h, x.relu(), reduction="batchmean")
+    + F.kl_div(h, h * x, reduction="none", log_target=True) + F.poisson_nll_loss(h, x.abs()),
     "gate": lambda net, h, x: F.glu(h),
     "softmax inside": lambda net, h, x: h.view(-1, 3, 2).softmax(1),
     "matrix": lambda net, h, x: h @ net.matrix + h @ net.layer.weight.t()[:, :4] + (h @ net.vector)[:, None],
@@ -229,6 +241,17 @@ def random_optimizer(seed, parameters, choose):
     rng = random.Random(seed)
     groups = [{"params": parameters[:1], "lr": 0.03, "weight_decay": 0.0}, {"params": parameters[1:3]}]
     common = {"lr": 10 ** rng.uniform(-3, -1), "weight_decay": rng.choice([0, 0.1]), "maximize": rng.random() < 0.3}
+    if seed >= 40:
+        either = rng.random() < 0.5
+        kind, own = [
+            (torch.optim.RMSprop, {"alpha": 0.9, "centered": either, "momentum": 0.6 * (seed % 5 < 3), "eps": 1e-3}),
+            (torch.optim.NAdam, {"decoupled_weight_decay": either, "momentum_decay": 0.1}),
+            (torch.optim.RAdam, {"decoupled_weight_decay": either, "betas": (0.8, 0.99)}),
+            (torch.optim.Adamax, {"betas": (0.8, 0.9)}),
+            (torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.5 * either}),
+            (torch.optim.Adadelta, {"rho": 0.8, "eps": 1e-2}),
+        ][seed % 6]
+        return kind(groups, **common, **own)
     if seed % 3 == 0:
         variants = [{}, {"momentum": 0.9}, {"momentum": 0.8, "nesterov": True}, {"momentum": 0.7, "dampening": 0.3}]
         return torch.optim.SGD(groups, **common, **variants[seed // 3 % 4])
@@ -248,16 +271,23 @@ class Warmup:
 
 
 schedulers = torch.optim.lr_scheduler
+
+
+def one_cycle(optimizer, choose):
+    has_momentum = not {"momentum", "betas"}.isdisjoint(optimizer.defaults)
+    return schedulers.OneCycleLR(optimizer, 0.05, total_steps=18, cycle_momentum=has_momentum)
+
+
 SCHEDULES = [
     {},
-    {"scheduler": lambda o, _: schedulers.OneCycleLR(o, 0.05, total_steps=18), "scheduler_interval": "step"},
+    {"scheduler": one_cycle, "scheduler_interval": "step"},
     {"scheduler": lambda o, _: schedulers.LambdaLR(o, lambda step: 1 / (1 + step)), "scheduler_interval": "step"},
     {"scheduler": lambda o, _: schedulers.StepLR(o, 1, 0.5), "scheduler_interval": "epoch"},
     {"scheduler": lambda o, _: Warmup(o), "scheduler_interval": "step"},
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(70))
 def test_updates_from_equal_gradients(seed):
     """The loss is linear in the weights, so that both sides get the same gradients at every step."""
     batches = [(torch.randn(size, 37), torch.randn(size, 37)) for size in (8, 8, 8, 8, 8, 3)]

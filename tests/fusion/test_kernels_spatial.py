@@ -260,11 +260,9 @@ ISLANDS = {
     "erfc": lambda net, h, x: h.erfc(),
     "einsum": lambda net, h, x: torch.einsum("bij,cij->bij", h, x) / 9,
     "instance_norm": lambda net, h, x: net.instances(h),
-    "conv_transpose1d": lambda net, h, x: net.widen(h)[:, :, :3],
     "sort": lambda net, h, x: h.sort(1).values + h.gather(1, x.argsort(1)),
     "mixes or reorders": lambda net, h, x: h.flip(0) + h.softmax(0) + h[0] + (h[:, 0] @ h[:, 1].T @ h[:, 2])[:, None],
-    "not the first dimension": lambda net, h, x: (h.transpose(0, 1).tanh() * h.permute(1, 0, 2)).transpose(0, 1),
-    "rnn_tanh": lambda net, h, x: net.recurrent(h)[0],
+    "not the first dimension": lambda net, h, x: h.transpose(0, 1).softmax(0).transpose(0, 1),
     "scatter": lambda net, h, x: torch.ones_like(h).scatter_add_(1, (x > 0).long(), h),
     "cumsum": lambda net, h, x: h * net.layer.bias.cumsum(0),
 }
@@ -277,8 +275,6 @@ def test_a_call_with_no_kernel_runs_alone_in_pytorch(name):
             lambda net, x: net.layer(F.dropout(ISLANDS[name](net, net.layer(x), x), 0.1, net.training)),
             layer=nn.Linear(3, 3),
             instances=nn.InstanceNorm1d(4, affine=True, track_running_stats=True),
-            widen=nn.ConvTranspose1d(4, 4, 2),
-            recurrent=nn.RNN(3, 3, batch_first=True),
         )
 
     seeded(0)

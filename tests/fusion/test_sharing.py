@@ -98,7 +98,7 @@ def search_both_ways(space, train=DATA, optimizer=torch.optim.SGD, fast="always"
 
 
 @pytest.mark.parametrize("own_copy", [False, True])
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adadelta])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.ASGD])
 def test_each_example_is_encoded_once(own_copy, optimizer, encoded):
     encoder = Encoder()
     study = search_both_ways(

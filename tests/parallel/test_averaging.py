@@ -160,7 +160,9 @@ def test_models_that_kernels_cannot_take_whole():
     for fuse in (True, "batched"):
         assert_equals_simulation(frozen, long_task(), parallel, fuse=fuse)
     rmsprop = long_task(optimizer=lambda parameters, choose: torch.optim.RMSprop(parameters, eps=1e-3))
-    assert "RMSprop" in assert_equals_simulation(toys.mlp(), rmsprop, parallel).unfused_reason
+    assert assert_equals_simulation(toys.mlp(), rmsprop, parallel).unfused_reason is None
+    asgd = long_task(optimizer=lambda parameters, choose: torch.optim.ASGD(parameters))
+    assert "ASGD" in assert_equals_simulation(toys.mlp(), asgd, parallel).unfused_reason
     loose = [(x, "text", y) for x, y in zip(*(part.split(4) for part in toys.blobs(44)), strict=True)]
     task = toys.task(train=loose, valid=None, step=lambda model, batch, choose: (model(batch[0]).square().mean(), None))
     assert_equals_simulation(toys.mlp(), task, parallel)

@@ -1,10 +1,10 @@
 """Reading the user's optimizer, for back ends that take its steps for it."""
 
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from lanista.errors import Unsupported
@@ -12,12 +12,35 @@ from lanista.graph.bytecode import is_library_module, summarise
 from lanista.graph.reachable import PythonState
 
 GROUP_WIDTH = 5
-_FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differentiable")
+_FLAGS = ("amsgrad", "nesterov", "maximize", "decoupled_weight_decay", "differentiable", "centered", "momentum_decay")
 
 
-def obstacle(optimizer: Any) -> str | None:
-    """Why a back end cannot stand in for this optimizer, if it cannot."""
-    if type(optimizer) not in (SGD, Adam, AdamW):
+class Kind(NamedTuple):
+    moments: tuple[str, ...]
+    """What it may keep for each weight, in the weight's shape."""
+    rates: tuple[str, str] | None = None
+    """The two settings that it has in place of betas."""
+    counters: tuple[str, ...] = ("step",)
+
+
+_ADAM = Kind(("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
+KINDS: dict[type, Kind] = {
+    SGD: Kind(("momentum_buffer",), ("momentum", "dampening"), counters=()),
+    Adam: _ADAM,
+    AdamW: _ADAM,
+    NAdam: Kind(("exp_avg", "exp_avg_sq"), counters=("step", "mu_product")),
+    RAdam: Kind(("exp_avg", "exp_avg_sq")),
+    Adamax: Kind(("exp_avg", "exp_inf")),
+    RMSprop: Kind(("square_avg", "grad_avg", "momentum_buffer"), ("alpha", "momentum")),
+    Adagrad: Kind(("sum",), ("lr_decay", "lr_decay")),
+    Adadelta: Kind(("square_avg", "acc_delta"), ("rho", "rho")),
+}
+_ONLY_WITH = {"max_exp_avg_sq": "amsgrad", "momentum_buffer": "momentum", "grad_avg": "centered"}
+
+
+def obstacle(optimizer: Any, kinds: Container[type] = KINDS) -> str | None:
+    """Why a back end that knows these `kinds` cannot stand in for this optimizer, if it cannot."""
+    if type(optimizer) not in kinds:
         return f"the optimizer {type(optimizer).__name__} has no fast path"
     return "the optimizer's step has a hook or a wrapper" if is_hooked(optimizer) else None
 
@@ -28,25 +51,26 @@ def is_hooked(optimizer: Any) -> bool:
     return wrapped or any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
-def moments_of(group: dict[str, Any]) -> list[str]:
-    """What SGD or Adam keeps for each weight of a parameter group."""
-    if "betas" in group:
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]]
-    return ["momentum_buffer"] if group.get("momentum") else []
+def moments_of(optimizer: Any, group: dict[str, Any]) -> list[str]:
+    """What it keeps for each weight of a parameter group."""
+    return [name for name in KINDS[type(optimizer)].moments if name not in _ONLY_WITH or group[_ONLY_WITH[name]]]
 
 
 def start_state(optimizer: Any, trained: Container[torch.Tensor]) -> None:
     """Give the `trained` weights the state from which a step does what PyTorch's first would."""
+    kind = type(optimizer)
+    counters = {name: float(name == "mu_product") for name in KINDS[kind].counters}
+    start = optimizer.defaults["initial_accumulator_value"] if kind is Adagrad else 0
     for group in optimizer.param_groups:
-        for weight in filter(trained.__contains__, group["params"] if moments_of(group) else ()):
+        moments = moments_of(optimizer, group)
+        for weight in filter(trained.__contains__, group["params"] if moments else ()):
             if state := optimizer.state[weight]:
                 continue
             if group.get("dampening"):
                 raise Unsupported("the first step with dampening is not like the others")
-            state |= {name: torch.zeros_like(weight) for name in moments_of(group)}
-            if "betas" in group:
-                device = weight.device if group["fused"] or group["capturable"] else "cpu"
-                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+            device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
+            state |= {name: torch.full_like(weight, start) for name in moments}
+            state |= {name: torch.tensor(first, dtype=torch.float32, device=device) for name, first in counters.items()}
 
 
 def structure(optimizer: Any) -> list[Any]:
@@ -59,10 +83,10 @@ def structure(optimizer: Any) -> list[Any]:
 
 
 def settings(optimizer: Any) -> list[float]:
-    """For each group: rate, decay, the two betas (or momentum and dampening), and epsilon."""
-    row: list[float] = []
+    """For each group: rate, decay, the two betas or what stands for them, and epsilon."""
+    row, names = list[float](), KINDS[type(optimizer)].rates
     for group in optimizer.param_groups:
-        rates = group.get("betas") or (group["momentum"], group["dampening"])
+        rates = [group[name] for name in names] if names else group["betas"]
         row += map(float, (group["lr"], group["weight_decay"], *rates, group.get("eps", 0.0)))
     return row
 

@@ -107,6 +107,8 @@ def check_recording(problem: str | None, before: PythonState, describe: Callable
 class TracingLearner(SharingLearner, ABC, Generic[Step]):
     wanted: Container[str]
     """The torch calls that the back end may be able to run."""
+    optimizer_kinds: Container[type] = optimizers.KINDS
+    """The optimizers whose steps it can take."""
     is_versatile = False
     """Whether it can run guards, random calls and custom autograd functions."""
     footprint = Footprint()
@@ -206,7 +208,7 @@ class TracingLearner(SharingLearner, ABC, Generic[Step]):
 
     def _is_worth_trying(self, chunk: TableChunk, training: bool) -> bool:
         """Whether the chunk has a step, or may get one. Steps that have gone stale are dropped first."""
-        if training and (obstacle := optimizers.obstacle(self.optimizer)):
+        if training and (obstacle := optimizers.obstacle(self.optimizer, self.optimizer_kinds)):
             self.reasons["optimizer"] = obstacle
             return False
         if training and self._times_stale > _MOST_CAPTURES_IN_AN_EPOCH:

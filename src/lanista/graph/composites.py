@@ -130,7 +130,7 @@ def stacked_recurrence(
 
 
 _CHANNEL_DROPOUT = {functional.dropout1d: 3, functional.dropout2d: 4, functional.dropout3d: 5}
-_RECURRENT = (torch.gru, torch.lstm)
+_RECURRENT = (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu)
 _CAUSAL: tuple[Any, ...] = causal_shares, causal_mix
 SPELT_OUT: dict[Any, Any] = {
     **{call: functools.partial(channel_dropout, rank) for call, rank in _CHANNEL_DROPOUT.items()},

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
 
 from lanista.errors import Unsupported
 from lanista.fusion.batched.bounds import ConfinedLearner
@@ -27,6 +28,7 @@ _DONE.set_result(None)
 
 class BatchedLearner(TracingLearner[Seat], ConfinedLearner):
     wanted = Repeatable()
+    optimizer_kinds = SGD, Adam, AdamW
 
     def __init__(self, *args: Any, troupe: Troupe) -> None:
         super().__init__(*args, measure=False)

@@ -37,7 +37,7 @@ class Update:
         self._group_numbers = self._tensor([numbers.get(weight, -1) for weight in shelf.tensors])
         self._flags = self._tensor([[float(group.get(flag, 0)) for _, group in self._groups] for flag in _FLAGS])
         self._owners = self._tensor(np.repeat(np.arange(len(shelf.tensors)), shelf.blocks))
-        names = max((moments_of(group) for _, group in groups), key=len)
+        names = max((moments_of(*pair) for pair in groups[:-1]), key=len)
         self._moments = {name: torch.zeros_like(shelf.flat) for name in names}
         self.gradient = torch.zeros_like(shelf.flat)
         self._widths = [len(tape.optimizer.param_groups) for tape in tapes]

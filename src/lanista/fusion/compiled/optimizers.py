@@ -1,4 +1,4 @@
-"""Gradient clipping, SGD and Adam, on the tensors and settings of the user's own optimizer.
+"""Gradient clipping and updates, on the tensors and settings of the user's own optimizer.
 
 The state stays in the optimizer, so PyTorch can take any step in place of the kernels.
 """
@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import numbers
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import STEP, Port, Program, Slot
-from lanista.fusion.compiled.spans import Doubles, Floats, Longs, load, store
-from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat, sqrt
-from lanista.fusion.optimizers import GROUP_WIDTH, obstacle, settings, start_state, structure
+from lanista.fusion.compiled.spans import Doubles, Floats, load, store
+from lanista.fusion.compiled.update_rules import UPDATE_RULES
+from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat
+from lanista.fusion.optimizers import GROUP_WIDTH, KINDS, obstacle, settings, start_state, structure
 
 SETTINGS = Port("settings")
 """For each step of a run, or once for all of them: the numbers of each parameter group."""
@@ -44,23 +44,13 @@ def lower_clipping(
 def lower_update(program: Lowering, optimizer: Any, gradients: Mapping[Tensor, Slot | Port]) -> None:
     start_state(optimizer, gradients)
     width = GROUP_WIDTH * len(optimizer.param_groups)
+    kind, rule = KINDS[type(optimizer)], UPDATE_RULES[type(optimizer)]
     for number, group in enumerate(optimizer.param_groups):
+        options = [bool(group[name]) for name in rule.flags] + [numbers(group[name]) for name in rule.constants]
         for weight in filter(gradients.__contains__, group["params"]):
-            state = optimizer.state[weight]
-            common = (
-                weight,
-                gradients[weight],
-                SETTINGS,
-                STEP,
-                width,
-                number * GROUP_WIDTH,
-                group["maximize"],
-            )
-            if type(optimizer) is SGD:
-                program.emit(_sgd, *common, _checked(state.get("momentum_buffer")), group["nesterov"])
-                continue
-            moments = (_checked(state.get(name)) for name in ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
-            program.emit(_adam, *common, *moments, group["decoupled_weight_decay"])
+            state = [_checked(optimizer.state[weight].get(name)) for name in (*kind.counters, *kind.moments)]
+            place = SETTINGS, STEP, width, number * GROUP_WIDTH
+            program.emit(rule.kernel, weight, gradients[weight], *place, group["maximize"], *state, *options)
 
 
 class Updater:
@@ -121,47 +111,3 @@ def _clip(gradient: Floats, clipped: Floats, squares: Doubles, limits: Floats) -
     size, high = len(gradient), splat(limits[1])
     for start in range(0, size, LANES):
         store(clipped, start, size, at_most(at_least(load(gradient, start, size) * scale, 0.0 - high), high))
-
-
-@Kernel
-def _sgd(
-    weight: Floats, gradient: Floats, table: Doubles, step: Longs, width: int, group: int, maximize: int,
-    velocity: Floats, nesterov: int,
-) -> None:  # fmt: skip
-    at = step[0] * width % len(table) + group
-    rate, decay, momentum, kept = table[at], table[at + 1], table[at + 2], 1 - table[at + 3]
-    size = len(weight)
-    for start in range(0, size, LANES):
-        old = load(weight, start, size)
-        change = load(gradient, start, size) * (1 - 2 * maximize) + old * decay
-        if len(velocity) and momentum != 0:
-            speed = load(velocity, start, size) * momentum + change * kept
-            store(velocity, start, size, speed)
-            change = change + speed * momentum if nesterov else speed
-        store(weight, start, size, old - change * rate)
-
-
-@Kernel
-def _adam(
-    weight: Floats, gradient: Floats, table: Doubles, step: Longs, width: int, group: int, maximize: int,
-    count: Floats, average: Floats, square: Floats, largest: Floats, decoupled: int,
-) -> None:  # fmt: skip
-    at = step[0] * width % len(table) + group
-    rate, decay, beta1, beta2, eps = table[at], table[at + 1], table[at + 2], table[at + 3], table[at + 4]
-    count[0] += 1
-    stride = splat(rate / (1 - beta1 ** int(count[0])))
-    correction = splat(1 / math.sqrt(1 - beta2 ** int(count[0])))
-    shrink, pull = splat(1 - rate * decay * decoupled), splat(decay * (1 - decoupled))
-    size = len(weight)
-    for start in range(0, size, LANES):
-        old = load(weight, start, size)
-        change = load(gradient, start, size) * (1 - 2 * maximize) + old * pull
-        first = load(average, start, size)
-        first += (change - first) * (1 - beta1)
-        second = load(square, start, size) * beta2 + change * (1 - beta2) * change
-        store(average, start, size, first)
-        store(square, start, size, second)
-        if len(largest):
-            second = at_least(second, load(largest, start, size))
-            store(largest, start, size, second)
-        store(weight, start, size, old * shrink - stride * first / (sqrt(second) * correction + eps))

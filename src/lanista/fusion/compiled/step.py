@@ -10,10 +10,10 @@ from torch import Tensor
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes, ops, optimizers  # noqa: F401  (importing ops registers its rules)
 from lanista.fusion.compiled.buffers import Buffer
+from lanista.fusion.compiled.composing import lower_call
 from lanista.fusion.compiled.guards import lower_backup
 from lanista.fusion.compiled.islands import island
-from lanista.fusion.compiled.layout import lower_in_place
-from lanista.fusion.compiled.lowering import RULES, Lowering
+from lanista.fusion.compiled.lowering import Lowering
 from lanista.fusion.compiled.program import STEP, Port, Program, Slot
 from lanista.fusion.tracing import Capture
 from lanista.graph.graph import Node, Value, needed_for
@@ -101,10 +101,7 @@ def _lower_node(lowering: Lowering, node: Node) -> str | None:
         lowering.values[node.outputs[0]] = lowering.values[node.operands[0]]
         return None
     try:
-        if node.name not in RULES or node.is_seeded:
-            raise Unsupported(f"{node.name} has no kernel")
-        if not lower_in_place(lowering, node):
-            lowering.apply(RULES[node.name], node)
+        lower_call(lowering, node)
     except Unsupported as refusal:
         if node.updates or node.name in ("dropout", "guard"):
             raise

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Window:
     padding: Sizes
     """Before the first input. What comes after the last follows from `outputs`."""
     dilation: Sizes
+    is_transposed: bool = False
+    """Whether it slides over the outputs instead, and each input is spread through it."""
 
     @staticmethod
     def of(inputs: Sizes, outputs: Sizes, size: Any, stride: Any, padding: Any, dilation: Any) -> "Window":
@@ -53,6 +55,8 @@ class Window:
     @functools.cached_property
     def sources(self) -> np.ndarray:
         """For each output position and tap, the input position, or -1 in the padding."""
+        if self.is_transposed:
+            return replace(self, inputs=self.outputs, outputs=self.inputs, is_transposed=False).readers
         places = grid(self.outputs, self.stride)[:, :, None] + grid(self.size, self.dilation)[:, None, :]
         places -= np.reshape(self.padding, (-1, 1, 1))
         inside = ((places >= 0) & (places < np.reshape(self.inputs, (-1, 1, 1)))).all(0)
@@ -65,6 +69,17 @@ class Window:
         positions, taps = np.nonzero(self.sources >= 0)
         table[self.sources[positions, taps], taps] = positions
         return table
+
+
+def crossed(tables: list[np.ndarray], lengths: Sizes) -> np.ndarray:
+    """From each dimension's input positions for each output position, those of the whole. -1 stands for none."""
+    whole = np.zeros((1, 1), np.int64)
+    for table, length in zip(tables, lengths, strict=True):
+        earlier, later = whole[:, None, :, None], table[None, :, None, :]
+        whole = np.where((earlier >= 0) & (later >= 0), earlier * length + later, -1).reshape(
+            len(whole) * len(table), -1
+        )
+    return whole
 
 
 def grid(counts: Sizes, steps: Sizes) -> np.ndarray:

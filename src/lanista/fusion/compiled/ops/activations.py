@@ -133,6 +133,17 @@ def absolute(x: Vector, _: Vector, __: Vector) -> Pair:
     return magnitude(x), where(x > 0.0, 1.0, where(x < 0.0, -1.0, 0.0))
 
 
+@Gate
+def sign(x: Vector, _: Vector, __: Vector) -> Pair:
+    return where(x > 0.0, 1.0, where(x < 0.0, -1.0, 0.0)), splat(0.0)
+
+
+@Unary
+def erf(x: Vector, _: Vector, __: Vector) -> Pair:
+    share, density = functions.normal(x * math.sqrt(2))
+    return share * 2.0 - 1.0, density * math.sqrt(8)
+
+
 @Unary
 def square(x: Vector, _: Vector, __: Vector) -> Pair:
     return x * x, x + x
@@ -154,6 +165,7 @@ def _without_settings(name: str, formula: Unary, a: float = 0.0, b: float = 0.0)
 _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "abs": (absolute,),
     "cos": (cos,),
+    "erf": (erf,),
     "exp": (exp,),
     "hardswish": (hardswish,),
     "log": (log,),
@@ -162,6 +174,7 @@ _WITHOUT_SETTINGS: dict[str, tuple[Any, ...]] = {
     "reciprocal": (reciprocal,),
     "relu6": (hardtanh, 0.0, 6.0),
     "sigmoid": (sigmoid,),
+    "sign": (sign,),
     "silu": (swish, 1.0),
     "sin": (sin,),
     "softsign": (softsign,),

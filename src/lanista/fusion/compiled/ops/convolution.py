@@ -4,6 +4,7 @@ All samples share a position's taps, so each position is a few small matrix prod
 the padding are simply left out. Depthwise convolutions have a module of their own.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes
-from lanista.fusion.compiled.buffers import Buffer, View
+from lanista.fusion.compiled.buffers import FLAT, Buffer, View
 from lanista.fusion.compiled.gradients import bias_gradient, to_lines
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lanewise import lanewise
@@ -51,6 +52,34 @@ def _convolution(
     else:
         y = _by_position(program, x, weight, shift, window, groups)
     return channels_first(y, outputs)
+
+
+@lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _transposed_convolution(
+    program: Lowering, input: Value, weight: Value, bias: Value | None = None,
+    stride: Any = 1, padding: Any = 0, output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
+) -> Buffer | View:  # fmt: skip
+    if len(input.shape) != len(weight.shape):
+        raise Unsupported("a convolution without a batch dimension has no kernel")
+    window = Window.of(input.shape[2:], program.output.shape[2:], weight.shape[2:], stride, padding, dilation)
+    x, window = channels_last(program, input), dataclasses.replace(window, is_transposed=True)
+    y = _by_position(program, x, _outputs_first(program, weight, groups), program.flat(bias), window, groups)
+    return channels_first(y, program.output.shape[1])
+
+
+def _outputs_first(program: Lowering, weight: Value, groups: int) -> Value:
+    """A transposed convolution's weight, in the order of a plain one's."""
+    inputs, outputs, taps = weight.shape[0] // groups, weight.shape[1], math.prod(weight.shape[2:])
+
+    def swapping(first: int, second: int) -> tuple[int, ...]:
+        return groups, second, first, taps, first * second * taps, taps, second * taps, 1, 0
+
+    given = program.flat(weight)
+    turned = Value((groups * outputs, inputs, *weight.shape[2:]), weight.dtype, weight.requires_grad)
+    program.values[turned] = kernel = program.result(given.rows, FLAT, given)
+    program.emit(_reorder, given.data, kernel.data, *swapping(inputs, outputs))
+    program.on_backward(kernel)(lambda dy: program.emit_gradients(_reorder, dy, given, *swapping(outputs, inputs)))
+    return turned
 
 
 def _patches(program: Lowering, x: Buffer, channels: int, window: Window) -> Buffer:
@@ -89,7 +118,8 @@ def _by_position(
         if not kernel.needs_gradient:
             return
         by_tap = Slot(4 * kernel.rows)
-        if groups == 1 and inputs <= LANES and kernel.rows <= _MOST_IN_LANES and x.samples % LANES == 0:
+        is_small = groups == 1 and inputs <= LANES and kernel.rows <= _MOST_IN_LANES
+        if is_small and x.samples % LANES == 0 and not window.is_transposed:
             # So few channels would not repay their transposing.
             sums, listed = Slot(4 * LANES * kernel.rows), _lane_jobs(window, outputs, inputs, x.groups)
             program.emit(lanewise, dy, x.data, sums, listed, 1, outputs, window.stride[-1] * inputs, 1, taps * inputs)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lanista.fusion.compiled.buffers import Buffer, View, numbers
+from lanista.fusion.compiled.buffers import Buffer, View, in_order, numbers
 from lanista.fusion.compiled.kernel import Kernel, inline
 from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import affine
@@ -33,32 +33,29 @@ def _dropout(
 ) -> Buffer | View:
     if not is_active(p, training and train):
         return affine(program, program.in_lanes(input), 0.0) if p == 1 and training and train else program.find(input)
-    x = program.in_lanes(input)
+    view = program.view(input)
+    x = program.copy_of(view) if view.blocks > 1 else program.in_lanes(input)
     y = program.result(x.rows, x.samples, x)
-    mask = (
-        KEYS,
-        STEP,
-        numbers(1 / (1 - p)),
-        x.rows,
-        signed(site_offset(program.dropout_sites), 64),
-        round(p * RESOLUTION),
-    )
+    site, threshold = signed(site_offset(program.dropout_sites), 64), round(p * RESOLUTION)
+    mask = KEYS, STEP, numbers(1 / (1 - p)), x.rows // view.blocks, view.blocks, x.samples, site, threshold
     program.dropout_sites += 1
     program.emit(_drop, x.data, y.data, *mask)
     program.on_backward(y)(lambda dy: program.emit_gradients(_drop, dy, x, *mask))
-    return y
+    return View(y, in_order(y.rows), view.blocks) if view.blocks > 1 else y
 
 
 @Kernel
 def _drop(
-    x: Vectors, y: Vectors, keys: Longs, step: Longs, scale: Floats, rows: int, site: int, threshold: int
-) -> None:
+    x: Vectors, y: Vectors, keys: Longs, step: Longs, scale: Floats, rows: int, blocks: int, samples: int, site: int,
+    threshold: int,
+) -> None:  # fmt: skip
+    """Elements are numbered in the tensor's own order, which is [block][sample][row]."""
     key, factor = keys[step[0]] + site, scale[0]
-    for group in range(len(y) // rows):
-        first_elements = counting_from(group * LANES) * rows
+    for run in range(len(y) // rows):
+        first_elements = counting_from(run % blocks * samples + run // blocks * LANES) * rows
         for row in range(rows):
             kept = random_bits(first_elements + row, key, key >> 32) >= threshold
-            y[group * rows + row] = x[group * rows + row] * where(kept, factor, 0.0)
+            y[run * rows + row] = x[run * rows + row] * where(kept, factor, 0.0)
 
 
 class KernelDropout(CounterDropout):

@@ -4,16 +4,17 @@ import math
 import re
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import Buffer, View
-from lanista.fusion.compiled.lowering import RULES, Lowering, lowers
-from lanista.graph.graph import Node, Value, leaves
+from lanista.fusion.compiled.composing import composed
+from lanista.fusion.compiled.lowering import Lowering, lowers
+from lanista.graph.graph import Value, leaves
 
 
 @lowers("einsum")
-def _einsum(program: Lowering, equation: Any, *operands: Any) -> Buffer | View:
+def _einsum(program: Lowering, equation: Any, *operands: Any) -> list[Buffer | View]:
     values, found = leaves(operands, Value), re.fullmatch(r"(\w+),(\w+)->(\w+)", str(equation).replace(" ", ""))
     if found is None:
         raise Unsupported("einsum has a kernel only for two operands and a named result")
@@ -34,27 +35,14 @@ def _einsum(program: Lowering, equation: Any, *operands: Any) -> Buffer | View:
     ):
         raise Unsupported(f"einsum has no kernel for {equation}")
 
-    def arranged(value: Value, letters: str, wanted: list[list[str]]) -> Value:
-        order = [letters.index(letter) for group in wanted for letter in group]
-        value = _call(program, torch.permute, [value.shape[axis] for axis in order], value, order)
-        return _call(program, torch.reshape, [math.prod(map(size.__getitem__, group)) for group in wanted], value)
+    def arranged(tensor: Tensor, letters: str, wanted: list[list[str]]) -> Tensor:
+        tensor = tensor.permute([letters.index(letter) for group in wanted for letter in group])
+        return tensor.reshape([math.prod(map(size.__getitem__, group)) for group in wanted])
 
-    front = [[letter] for letter in stack]
-    left = arranged(left, own, [*front, *([lines] if is_stack else [[letter] for letter in lines]), summed])
-    right = arranged(right, other, [*front, summed, columns])
-    product = _call(program, torch.matmul, [*left.shape[:-1], right.shape[-1]], left, right)
-    letters = "".join([*stack, *lines, *columns])
-    product = _call(program, torch.reshape, [size[letter] for letter in letters], product)
-    return program.values[arranged(product, letters, [[letter] for letter in result])]
+    def as_product(left: Tensor, right: Tensor) -> Tensor:
+        front, letters = [[letter] for letter in stack], "".join([*stack, *lines, *columns])
+        left = arranged(left, own, [*front, *([lines] if is_stack else [[letter] for letter in lines]), summed])
+        product = left @ arranged(right, other, [*front, summed, columns])
+        return arranged(product.reshape([size[letter] for letter in letters]), letters, [[letter] for letter in result])
 
-
-def _call(program: Lowering, function: Any, shape: list[int], *args: Any) -> Value:
-    """Lower a call that is not in the graph."""
-    whole = program.node
-    is_tracked = whole.outputs[0].requires_grad and any(value.requires_grad for value in leaves(args, Value))
-    result = Value(tuple(shape), whole.outputs[0].dtype, is_tracked)
-    try:
-        program.apply(RULES[function.__name__], Node(function.__name__, function, args, {}, [result]))
-    finally:
-        program.node = whole
-    return result
+    return composed(program, as_product, left, right)

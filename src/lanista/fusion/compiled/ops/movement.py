@@ -12,10 +12,13 @@ import torch
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import FLAT, Buffer, View, in_order, numbers
+from lanista.fusion.compiled.composing import composed
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.layout import is_channels_last, joined_channels
 from lanista.fusion.compiled.lowering import Lowering, lowers
+from lanista.fusion.compiled.ops.compounds import patches
 from lanista.fusion.compiled.ops.elementwise import broadcast, common_line, shared_rows
+from lanista.fusion.compiled.ops.indexing import indexed
 from lanista.fusion.compiled.spans import Floats
 from lanista.graph.graph import Value, leaves, substitute
 
@@ -63,11 +66,13 @@ def _expand(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buffe
 
 
 @lowers("setitem", "index_select", "flip", "roll", "repeat", "repeat_interleave", "tile", "pad")
-@lowers("channel_shuffle", *_JOINING, *_VIEWING)
+@lowers("channel_shuffle", "pixel_shuffle", "pixel_unshuffle", *_JOINING, *_VIEWING)
 def _move(program: Lowering, *args: Any, **kwargs: Any) -> list[Buffer | View]:
     node = program.node
-    if node.name == "getitem" and isinstance(args[1], Value) and program.is_batched(args[1]):
-        raise Unsupported("it indexes with values that depend on the batch")
+    if node.name == "getitem" and any(map(program.is_batched, leaves(args[1], Value))):
+        return indexed(program, *args)
+    if node.function is torch.nn.functional.unfold:
+        return composed(program, patches, *args, **kwargs)
     if node.name in _VIEWING and args and program.is_batched(args[0]) and len(node.operands) == 1:
         views = _by_strides(program, args[0], lambda tensor: node.function(tensor, *args[1:], **kwargs))
         if views is not None:

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled.buffers import Buffer, View
+from lanista.fusion.compiled.composing import composed
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.layout import channels_first, channels_last
 from lanista.fusion.compiled.lowering import Lowering, lowers
@@ -15,7 +17,7 @@ from lanista.fusion.compiled.ops.elementwise import affine, select
 from lanista.fusion.compiled.ops.reductions import Reduction
 from lanista.fusion.compiled.spans import Floats, Longs, Vectors
 from lanista.fusion.compiled.vectors import splat, where
-from lanista.fusion.compiled.windows import Window
+from lanista.fusion.compiled.windows import Window, crossed
 from lanista.graph.graph import Value
 
 
@@ -35,22 +37,24 @@ def _sliding(program: Lowering, input: Value, size: Any, stride: Any, padding: A
 
 def _adaptive(program: Lowering, input: Value) -> np.ndarray:
     """For each output position, the input positions of its bin, padded with -1."""
-    table = np.zeros((1, 1), np.int64)
+    tables = []
     for inputs, outputs in zip(input.shape[2:], program.output.shape[2:], strict=True):
         starts, stops = np.arange(outputs) * inputs // outputs, -(-np.arange(1, outputs + 1) * inputs // outputs)
         bins = starts[:, None] + np.arange((stops - starts).max())
-        inside = (table >= 0)[:, None, :, None] & (bins < stops[:, None])[None, :, None, :]
-        table = np.where(inside, table[:, None, :, None] * inputs + bins[None, :, None, :], -1)
-        table = table.reshape(table.shape[0] * outputs, -1)
-    return table
+        tables.append(np.where(bins < stops[:, None], bins, -1))
+    return crossed(tables, input.shape[2:])
 
 
 def _average(program: Lowering, input: Value, sources: np.ndarray, divisors: Any) -> Buffer | View:
-    x, channels = _images(program, input), input.shape[1]
+    shares = np.broadcast_to(np.reshape(1 / divisors, (-1, 1)), sources.shape)
+    return blended(program, _images(program, input), input.shape[1], sources, shares)
+
+
+def blended(program: Lowering, x: Buffer, channels: int, sources: np.ndarray, shares: np.ndarray) -> Buffer | View:
+    """For each line of `sources`, the sum of those positions of a channels-last `x`, each times its share."""
     y = program.result(len(sources) * channels, x.samples, x)
-    shares = np.full(len(sources), 1 / divisors, np.float32)
-    shared = np.ascontiguousarray(sources).ravel(), shares, channels, x.rows
-    program.emit(_mean, x.data, y.data, *shared)
+    shared = sources.flatten(), shares.astype(np.float32).flatten(), sources.shape[1], channels, x.rows
+    program.emit(_blend, x.data, y.data, *shared)
     program.on_backward(y)(lambda dy: program.emit_gradients(_share_out, x, dy, *shared))
     return channels_first(y, channels)
 
@@ -91,7 +95,9 @@ def _max_pool(
 
 
 @lowers("max", "min", "amax", "amin")
-def _extreme(program: Lowering, input: Value, dim: Any = None, keepdim: bool = False) -> list[Buffer]:
+def _extreme(program: Lowering, input: Value, dim: Any = None, keepdim: bool = False) -> list[Any]:
+    if isinstance(dim, Value):
+        return composed(program, torch.maximum if program.node.name == "max" else torch.minimum, input, dim)
     if not isinstance(dim, int | tuple | list):
         raise Unsupported(f"{program.node.name} has a kernel only along given dimensions")
     sign = 1.0 if program.node.name.endswith("max") else -1.0
@@ -157,30 +163,29 @@ def _route(dx: Vectors, dy: Vectors, winners: Vectors, sources: Longs, taps: int
 
 
 @Kernel
-def _mean(x: Vectors, y: Vectors, sources: Longs, shares: Floats, channels: int, rows: int) -> None:
-    index, taps = 0, len(sources) // len(shares)
+def _blend(x: Vectors, y: Vectors, sources: Longs, shares: Floats, taps: int, channels: int, rows: int) -> None:
+    index = 0
     for start in range(0, len(x), rows):
-        for line in range(len(shares)):
+        for line in range(0, len(sources), taps):
             for channel in range(channels):
                 summed = splat(0.0)
-                for entry in range(line * taps, (line + 1) * taps):
+                for entry in range(line, line + taps):
                     if sources[entry] >= 0:
-                        summed += x[start + sources[entry] * channels + channel]
-                y[index] = summed * shares[line]
+                        summed += x[start + sources[entry] * channels + channel] * shares[entry]
+                y[index] = summed
                 index += 1
 
 
 @Kernel
-def _share_out(dx: Vectors, dy: Vectors, sources: Longs, shares: Floats, channels: int, rows: int) -> None:
-    index, taps = 0, len(sources) // len(shares)
+def _share_out(dx: Vectors, dy: Vectors, sources: Longs, shares: Floats, taps: int, channels: int, rows: int) -> None:
+    index = 0
     for start in range(0, len(dx), rows):
         for row in range(rows):
             dx[start + row] = splat(0.0)
-        for line in range(len(shares)):
-            share = splat(shares[line])
-            for entry in range(line * taps, (line + 1) * taps):
+        for line in range(0, len(sources), taps):
+            for entry in range(line, line + taps):
                 if sources[entry] >= 0:
-                    source = start + sources[entry] * channels
+                    source, share = start + sources[entry] * channels, splat(shares[entry])
                     for channel in range(channels):
                         dx[source + channel] += dy[index + channel] * share
             index += channels

@@ -1,12 +1,16 @@
-"""GRU and LSTM layers: one product for all inputs, then a product and a cell kernel for each time step."""
+"""Recurrent layers: one product for all inputs, then a product and a cell kernel for each time step."""
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes
 from lanista.fusion.compiled.buffers import Buffer, View, in_order
+from lanista.fusion.compiled.composing import spells
 from lanista.fusion.compiled.functions import sigmoid, tanh
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lowering import Lowering, lowers
@@ -15,11 +19,11 @@ from lanista.fusion.compiled.ops.elementwise import shared_rows
 from lanista.fusion.compiled.ops.linear import linear, weight_gradients
 from lanista.fusion.compiled.program import Slot
 from lanista.fusion.compiled.spans import Vectors
-from lanista.fusion.compiled.vectors import LANES
+from lanista.fusion.compiled.vectors import LANES, Vector, at_least, splat, where
 from lanista.graph.graph import Value
 
 
-@lowers("gru", "lstm")
+@lowers("gru", "lstm", "rnn_tanh", "rnn_relu")
 def _recurrent(
     program: Lowering, input: Value, hx: Any, params: Any, has_biases: Any, num_layers: int, dropout: float,
     train: bool, bidirectional: bool, batch_first: bool,
@@ -59,6 +63,18 @@ def _recurrent(
     ]
 
 
+def _one_step(layer: Any, input: Tensor, hx: Any, *weights: Tensor | None) -> list[Tensor]:
+    given = [weight for weight in weights if weight is not None]
+    if len(given) == 3:
+        raise Unsupported("a cell has no kernel with one bias")
+    start = hx[None] if isinstance(hx, Tensor) else [state[None] for state in hx]
+    return [end[0] for end in layer(input[:, None], start, given, len(given) == 4, 1, 0.0, False, False, True)[1:]]
+
+
+for _name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
+    spells(f"{_name}_cell")(functools.partial(_one_step, getattr(torch, _name)))
+
+
 def _by_sample(program: Lowering, value: Value, blocks: int) -> Buffer:
     """A tensor of order [block][sample][row], stored [sample][block][row]."""
     samples = program.samples
@@ -81,7 +97,7 @@ def _unroll(program: Lowering, gates: Buffer, first: Buffer, weight: Buffer, bia
     steps, columns = gates.rows // width, gates.groups * LANES
     states = program.result((steps + 1) * state, gates.samples, gates, first, weight, bias)
     recurrent = gates.blank()
-    cell = _gru if state == size else _lstm
+    cell = {"gru": _gru, "lstm": _lstm, "rnn_tanh": _tanh_cell, "rnn_relu": _relu_cell}[program.node.name]
     ends = in_order(state), in_order(state), gates.groups, False, False
     program.emit(lanes.move_rows, first.data, states.data, *ends)
     for step in range(steps):
@@ -110,6 +126,33 @@ def _unroll(program: Lowering, gates: Buffer, first: Buffer, weight: Buffer, bia
         program.accumulate(gates, dgates)
 
     return states
+
+
+def _plain_cell(
+    gates: Vectors, recurrent: Vectors, states: Vectors, dgates: Vectors, _: Vectors, dstates: Vectors,
+    step: int, steps: int, size: int,
+) -> None:  # fmt: skip
+    for group in range(len(gates) // (size * steps)):
+        for unit in range(size):
+            at, new = (group * steps + step) * size + unit, (group * (steps + 1) + step + 1) * size + unit
+            output, slope = formula(gates[at] + recurrent[at])
+            if len(dstates):
+                dgates[at] = dstates[new] * slope
+            else:
+                states[new] = output
+
+
+def _squashed(x: Vector) -> tuple[Vector, Vector]:
+    y = tanh(x)
+    return y, 1.0 - y * y
+
+
+def _rectified(x: Vector) -> tuple[Vector, Vector]:
+    return at_least(x, splat(0.0)), where(x > 0.0, 1.0, 0.0)
+
+
+formula: Any = None
+_tanh_cell, _relu_cell = Kernel(_plain_cell, _squashed), Kernel(_plain_cell, _rectified)
 
 
 @Kernel

@@ -4,14 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from lanista.errors import Unsupported
-from lanista.fusion.compiled.buffers import Buffer
+from lanista.fusion.compiled.buffers import Buffer, View
+from lanista.fusion.compiled.composing import batch_axis, composed
 from lanista.fusion.compiled.functions import exp, log
 from lanista.fusion.compiled.kernel import Kernel, inline
 from lanista.fusion.compiled.layout import channels_last, is_channels_last
 from lanista.fusion.compiled.lowering import Lowering, lowers
-from lanista.fusion.compiled.ops.activations import clamp, hardtanh, root, sigmoid, square
+from lanista.fusion.compiled.ops.activations import absolute, clamp, hardtanh, root, sigmoid, square
 from lanista.fusion.compiled.ops.arithmetic import divide
 from lanista.fusion.compiled.ops.elementwise import affine, minus, per_sample, times
 from lanista.fusion.compiled.spans import Vectors
@@ -58,8 +60,13 @@ def _sum(
     keepdim: bool = False,
     axis: Any = None,
     dtype: Any = None,
-) -> Buffer:
+) -> Buffer | list[Buffer | View]:
     dim, rank = axis if dim is None else dim, len(input.shape)
+    if isinstance(dim, int) and (moved := batch_axis(program, input)) > dim % rank:
+        reduce, shape = getattr(Tensor, program.node.name), program.output.shape
+        return composed(
+            program, lambda x: reduce(x.movedim(moved, 0), dim % rank + 1, True).movedim(0, moved).reshape(shape), input
+        )
     if (
         isinstance(dim, tuple | list)
         and is_channels_last(program, input)
@@ -93,6 +100,21 @@ def _variance(
 def _safe_root(program: Lowering, x: Buffer) -> Buffer:
     """A square root whose gradient at zero is zero, as in PyTorch's norms."""
     return root(program, hardtanh(program, x, 0.0, math.inf))
+
+
+@lowers("norm", "linalg_norm", "linalg_vector_norm")
+def _norm(
+    program: Lowering, input: Value, p: Any = None, dim: Any = None, keepdim: bool = False, ord: Any = None,
+    out: None = None, dtype: None = None,
+) -> Buffer:  # fmt: skip
+    order = p if ord is None else ord
+    axes = 1 if isinstance(dim, int) else len(dim or input.shape)
+    is_of_matrices = program.node.name == "linalg_norm" and axes > 1 and order in (1, 2)
+    if order not in (None, "fro", 1, 2) or is_of_matrices:
+        raise Unsupported("a norm has a kernel only for sums of magnitudes or of squares")
+    x = program.in_lanes(input)
+    reduction = Reduction(program, x, input.shape, dim)
+    return reduction.sum(absolute(program, x)) if order == 1 else _safe_root(program, reduction.sum(square(program, x)))
 
 
 @lowers("normalize")
