@@ -16,6 +16,13 @@ Job = Callable[[np.ndarray], None]
 """Work that releases the GIL, and returns early once the first element of its argument is set."""
 
 
+def _prepare_thread() -> None:
+    # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
+    torch.set_flush_denormal(True)
+    # Until PyTorch is asked, its limit does not bind a new thread, whose first calls to MKL would take every core.
+    torch.get_num_threads()
+
+
 class KernelThreads:
     def __init__(self, count: int) -> None:
         self.count, self.latest_job_seconds = count, 0.0
@@ -24,8 +31,7 @@ class KernelThreads:
         self._most_lent = count
         self._budget, self._in_use, self._freed = free_bytes(CPU) // 2, 0, threading.Condition()
         self._stop = np.zeros(1, np.int64)
-        # Denormal numbers, which the moments of dead units decay to, are very slow on some processors.
-        self._pool = ThreadPoolExecutor(count, "lanista-kernels", torch.set_flush_denormal, (True,))
+        self._pool = ThreadPoolExecutor(count, "lanista-kernels", _prepare_thread)
 
     def submit(self, job: Job, memory: int) -> "Future[None]":
         """`memory` is the bytes that the job allocates. Fewer jobs run at once if they would pass the budget."""

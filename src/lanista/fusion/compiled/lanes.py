@@ -96,8 +96,10 @@ def move_rows(x: Vectors, y: Vectors, sources: Longs, targets: Longs, groups: in
 
 @Kernel
 def add(x: Floats, y: Floats, summed: Floats) -> None:
+    """`y` may be absent. It is then not read at all, as even a masked load from no address is very slow."""
     for start in range(0, len(summed), LANES):
-        store(summed, start, len(summed), load(x, start, len(summed)) + load(y, start, len(summed)))
+        other = load(y, start, len(summed)) if len(y) else splat(0.0)
+        store(summed, start, len(summed), load(x, start, len(summed)) + other)
 
 
 @Kernel
