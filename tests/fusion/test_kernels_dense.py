@@ -79,6 +79,16 @@ EXPRESSIONS = {
     "one-hot": lambda net, h, x: h * F.one_hot(x.max(1).indices, 6),
     "divergence": lambda net, h, x: h * F.kl_div(h, x.relu(), reduction="batchmean")
     + F.kl_div(h, h * x, reduction="none", log_target=True) + F.poisson_nll_loss(h, x.abs()),
+    "running sums": lambda net, h, x: h.view(-1, 3, 2).cumsum(1).flatten(1) * net.vector.cumsum(0),
+    "positions": lambda net, h, x: h * ((x > 0).cumsum(1).int() * (x < 1).int() + 1) * (x * 2).long().bool(),
+    "winners": lambda net, h, x: h * x.argmax(1, keepdim=True) - h.argmin(-1)[:, None],
+    "gaps": lambda net, h, x: h * x.log().isnan() + (h + x.log()).nan_to_num(0.5)
+    + (x / (x > 0)).nan_to_num().sign(),
+    "triplets": lambda net, h, x: h * F.triplet_margin_loss(h, x, h.flip(1), swap=True),
+    "ensemble": lambda net, h, x: torch.baddbmm(
+        net.vector[:4], h.view(-1, 2, 3).transpose(0, 1), net.matrix.view(2, 3, 4)
+    ).sum(0),
+    "ellipsis": lambda net, h, x: torch.einsum("...i,oi->...o", h.view(-1, 3, 2), net.pair.weight),
     "gate": lambda net, h, x: F.glu(h),
     "softmax inside": lambda net, h, x: h.view(-1, 3, 2).softmax(1),
     "matrix": lambda net, h, x: h @ net.matrix + h @ net.layer.weight.t()[:, :4] + (h @ net.vector)[:, None],

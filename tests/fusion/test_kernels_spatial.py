@@ -228,7 +228,8 @@ def test_group_and_instance_norm(seed):
 
 @pytest.mark.parametrize(
     "equation",
-    ["btd,d->bt", "bt,btd->bd", "bihd,bjhd->bhij", "oc,bchw->bohw", "bij,jkl->bkil", "bi,bj->bji", "bi,bi->b"],
+    """btd,d->bt bt,btd->bd bihd,bjhd->bhij oc,bchw->bohw bij,jkl->bkil bi,bj->bji bi,bi->b
+    bki,kio->bko bd,dj->bdj btki,oik->bokt bj,j->bj""".split(),
 )
 def test_einsum(equation):
     seeded(0)
@@ -264,7 +265,7 @@ ISLANDS = {
     "mixes or reorders": lambda net, h, x: h.flip(0) + h.softmax(0) + h[0] + (h[:, 0] @ h[:, 1].T @ h[:, 2])[:, None],
     "not the first dimension": lambda net, h, x: h.transpose(0, 1).softmax(0).transpose(0, 1),
     "scatter": lambda net, h, x: torch.ones_like(h).scatter_add_(1, (x > 0).long(), h),
-    "cumsum": lambda net, h, x: h * net.layer.bias.cumsum(0),
+    "cumprod": lambda net, h, x: h * net.layer.bias.cumprod(0),
 }
 
 

@@ -149,7 +149,7 @@ class Constrained(nn.Linear):
     def forward(self, x):
         if self.training:
             self.weight.data, self.passes = self.weight.data.renorm(2, 0, 0.6), self.passes + 1
-        return super().forward(x).cumsum(1)
+        return super().forward(x).logcumsumexp(1)
 
 
 def test_models_that_kernels_cannot_take_whole():

@@ -37,6 +37,27 @@ def test_the_direction_decides_the_winner_and_whose_weights_are_kept(direction, 
     assert kept_files(study) == [study.best.number]
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 4)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+    def forward(self, tokens):
+        return self.encoder(self.words(tokens), src_key_padding_mask=tokens == 0).mean(1)
+
+
+def test_a_model_that_reads_its_padding_scores_as_reported_without_gradients():
+    x, y = torch.tensor([[1, 2, 0], [3, 0, 0], [4, 4, 0]]), torch.arange(3)
+    task = lanista.Task(train=(x, y), valid=(x, y), loss=functional.cross_entropy)
+    best = lanista.search(lambda choose: Padded(), task, minimize="loss", fuse="always").best
+    result = lanista.train(alone := Padded(), task, fuse="always")
+    for model, outcome in (best.model(), best), (alone, result):
+        assert outcome.unfused_reason is None
+        with torch.no_grad():
+            assert functional.cross_entropy(model(x), y).item() == pytest.approx(outcome.metrics["loss"], rel=1e-4)
+
+
 def test_choices_decide_which_layers_exist():
     def space(choose):
         layers = [nn.Linear(4, 4) for _ in range(choose.int("depth", 1, 2))]

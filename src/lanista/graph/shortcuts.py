@@ -8,6 +8,13 @@ import torch
 from torch.nn.modules import transformer
 
 
+def keep_padding(model: torch.nn.Module) -> None:
+    """Stop PyTorch's encoders from giving zeros there under `no_grad`, as they never do in training."""
+    for module in model.modules():
+        if isinstance(module, transformer.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
 @contextlib.contextmanager
 def without_shortcuts() -> Iterator[None]:
     """PyTorch's transformers neither drop padding nor test whether a mask is causal. They apply it either way."""

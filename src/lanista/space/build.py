@@ -14,6 +14,7 @@ from torch import nn
 
 from lanista.graph.contents import is_shareable, share
 from lanista.graph.copying import copy_model
+from lanista.graph.shortcuts import keep_padding
 from lanista.runtime.seeding import seed_everything
 from lanista.space.choose import Choose
 from lanista.space.decisions import Choices
@@ -42,7 +43,10 @@ def build(builder: Builder, choices: Choices, seed: int, rehearsed: bool = False
         rehearse(builder, Choose.fixed(choices), seed)
     seed_everything(seed)
     built = builder(Choose.fixed(choices))
-    return _independent(built) if isinstance(built, nn.Module) else built
+    if isinstance(built, nn.Module):
+        built = _independent(built)
+        keep_padding(built)
+    return built
 
 
 def _parts(model: nn.Module) -> Iterable[Any]:

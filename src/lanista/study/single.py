@@ -11,6 +11,7 @@ from torch import nn
 
 from lanista.errors import UsageError, whole_number
 from lanista.fusion.backends import Backends, Fuse
+from lanista.graph.shortcuts import keep_padding
 from lanista.graph.undoing import keeping_modes
 from lanista.parallel.auto import Auto
 from lanista.parallel.feed import SharedReader
@@ -68,6 +69,7 @@ def train(
     seed, home = whole_number("seed", seed, 0), device_of(model)
     backends = Backends(fuse, deterministic, device_for(model, device), checked_backend(backend))
     file = None if path is None else absolute(path) / CHECKPOINT
+    keep_padding(model)
     job = _Job(model, task, seed, dict(choices_for(model, choices)), backends, file)
     try:
         mode = job.chosen_by(parallel) if isinstance(parallel, Auto) else parallel

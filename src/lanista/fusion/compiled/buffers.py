@@ -16,6 +16,7 @@ from lanista.fusion.compiled.vectors import LANES
 FLAT = 0
 # Integers and booleans travel as float32, which holds them exactly, with room to add them.
 LARGEST_INTEGER = 2**22
+_LARGEST = torch.finfo(torch.float32).max
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
@@ -72,4 +73,4 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 def numbers(*values: float) -> np.ndarray:
     """Settings for a kernel. Those beyond the range of float32 become infinite."""
-    return np.array([value if abs(value) < 3.4e38 else value * math.inf for value in values], np.float32)
+    return np.array([value if abs(value) <= _LARGEST else value * math.inf for value in values], np.float32)

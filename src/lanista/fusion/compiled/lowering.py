@@ -54,6 +54,8 @@ class Lowering:
         """Results that the rule for their only operand has already computed."""
         self.rectified: dict[tuple[Buffer, bool], Buffer] = {}
         """The ReLU of each buffer that has one, by whether it needs a gradient."""
+        self.flags: set[Value] = set()
+        """Numbers that were made from booleans, so that products and sums of them stay small."""
         self._tracking = True
         self._tape: list[tuple[Buffer, Callable[[Slot], None]]] = []
 
@@ -166,6 +168,9 @@ class Lowering:
             return False
         found = self.find(value)
         return (found.base if isinstance(found, View) else found).samples == self.samples
+
+    def is_flag(self, value: Value) -> bool:
+        return value.dtype == torch.bool or value in self.flags
 
     def in_lanes(self, value: Value) -> Buffer:
         """The value with its samples in the lanes."""

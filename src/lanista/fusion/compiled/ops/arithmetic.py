@@ -54,7 +54,11 @@ def _linear_sum(program: Lowering, first: Any, first_scale: float, second: Any, 
         first, first_scale, second, second_scale = second, second_scale, first, first_scale
     if not program.output.dtype.is_floating_point:
         shift = 0 if isinstance(second, Value) else abs(second)
-        if program.output.dtype != torch.int64 or shift > LARGEST_INTEGER or abs(first_scale * second_scale) > 1:
+        if (
+            program.output.dtype not in (torch.int64, torch.int32)
+            or shift > LARGEST_INTEGER
+            or abs(first_scale * second_scale) > 1
+        ):
             raise Unsupported(f"{program.node.name} has no kernel for these integers")
     if not isinstance(second, Value):
         return affine(program, program.in_lanes(first), first_scale, second * second_scale)
@@ -86,8 +90,11 @@ def _rsub(program: Lowering, input: Any, other: Any) -> Buffer:
 @lowers("mul", "rmul", "multiply", "and", "logical_and", elementwise=True)
 def _mul(program: Lowering, input: Any, other: Any) -> Buffer:
     operands = sorted((input, other), key=lambda operand: not isinstance(operand, Value))
-    are_flags = all(isinstance(operand, Value) and operand.dtype == torch.bool for operand in operands)
-    if not (program.output.dtype.is_floating_point or are_flags):
+    # A bitwise `and` is a product only between flags.
+    is_small = isinstance(operands[1], Value) and (all if "and" in program.node.name else any)(
+        map(program.is_flag, operands)
+    )
+    if not (program.output.dtype.is_floating_point or is_small):
         raise Unsupported(f"{program.node.name} has no kernel for integers")
     if not isinstance(operands[1], Value):
         return affine(program, program.in_lanes(operands[0]), operands[1])

@@ -47,6 +47,29 @@ def _either(input: Tensor, other: Tensor) -> Tensor:
     return ~(~input & ~other)
 
 
+@spells("isnan")
+def _isnan(input: Tensor) -> Tensor:
+    return input != input
+
+
+@spells("nan_to_num")
+def _nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    _only_with(input.is_floating_point() and posinf is None and neginf is None, "nan_to_num")
+    largest = torch.finfo(input.dtype).max
+    finite = input.masked_fill(input == math.inf, largest).masked_fill(input == -math.inf, -largest)
+    return finite.masked_fill(input != input, nan or 0.0)
+
+
+@spells("argmax")
+def _argmax(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return input.detach().max(dim, keepdim).indices
+
+
+@spells("argmin")
+def _argmin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return input.detach().min(dim, keepdim).indices
+
+
 @spells("logsumexp")
 def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     top = input.detach().amax(dim, keepdim=True)
@@ -66,6 +89,22 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
 @spells("pairwise_distance")
 def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+@spells("triplet_margin_loss")
+def _triplet_margin_loss(
+    anchor: Tensor, positive: Tensor, negative: Tensor, margin: float = 1.0, p: float = 2, eps: float = 1e-6,
+    swap: bool = False, size_average: Any = None, reduce: Any = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    near, far = (_pairwise_distance(anchor, other, p, eps) for other in (positive, negative))
+    if swap:
+        far = far.minimum(_pairwise_distance(positive, negative, p, eps))
+    return _reduced((margin + near - far).clamp(min=0), reduction, size_average, reduce)
+
+
+@spells("baddbmm")
+def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor) -> Tensor:
+    return input + batch1 @ batch2
 
 
 @spells("bilinear")

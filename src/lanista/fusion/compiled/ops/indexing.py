@@ -21,8 +21,8 @@ from lanista.graph.graph import Value
 
 @lowers("gather")
 def _gather(program: Lowering, input: Value, dim: int, index: Value, sparse_grad: bool = False) -> Buffer:
-    samples = program.samples
-    if not index.shape or sparse_grad or not (program.is_batched(input) or program.is_batched(index)):
+    samples = program.samples if program.is_batched(input) or program.is_batched(index) else 1
+    if not index.shape or sparse_grad:
         raise Unsupported("gather has no kernel for these arguments")
     dim %= len(index.shape)
     if dim == 0 or input.shape[0] != index.shape[0] or input.shape[0] % samples:

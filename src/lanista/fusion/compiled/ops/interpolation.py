@@ -31,7 +31,8 @@ def _interpolate(
     for axis, length in enumerate(lengths):
         # Each channel of the probe is one at a single position of this dimension.
         probe = torch.eye(length, dtype=torch.float32, device="cpu").view(1, length, *_only(axis, lengths))
-        weights = functional.interpolate(probe, **options | {name: _only(axis, settings)}).view(length, -1).T.numpy()
+        options[name] = _only(axis, settings)
+        weights = functional.interpolate(probe, **options).view(length, -1).T.numpy()
         taps = np.argsort(weights == 0, kind="stable")[:, : (weights != 0).sum(1).max()]
         shares.append(np.take_along_axis(weights, taps, 1))
         sources.append(np.where(shares[-1] != 0, taps, -1))

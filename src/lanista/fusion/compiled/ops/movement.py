@@ -43,11 +43,15 @@ def _truncate(x: Floats, y: Floats) -> None:
         y[index] = np.trunc(x[index])
 
 
-@lowers("to", "float", "long", "type", "type_as")
+@lowers("to", "float", "long", "int", "bool", "type", "type_as")
 def _convert(program: Lowering, input: Value, *args: Any, **kwargs: Any) -> Buffer | View:
     wanted = program.output.dtype
-    if wanted not in (torch.float32, torch.int64, input.dtype):
+    if wanted == torch.uint8 != input.dtype:
         raise Unsupported(f"{program.node.name} has no kernel from {input.dtype} to {wanted}")
+    if wanted == torch.bool != input.dtype:
+        return composed(program, lambda x: x != 0, input)[0]
+    if program.is_flag(input):
+        program.flags.add(program.output)
     if wanted.is_floating_point or not input.dtype.is_floating_point:
         return program.find(input)
     x = program.in_lanes(input)

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lanista.errors import Unsupported
-from lanista.fusion.compiled.buffers import Buffer
+from lanista.fusion.compiled.buffers import Buffer, View
+from lanista.fusion.compiled.composing import batch_axis, composed
 from lanista.fusion.compiled.lanewise import TILE, lanewise
 from lanista.fusion.compiled.lowering import Lowering, lowers
 from lanista.fusion.compiled.ops.elementwise import expanded
@@ -21,9 +24,11 @@ _LINES = 2 * TILE
 
 
 @lowers("matmul", "mm", "bmm", "causal_mix")
-def _matmul(program: Lowering, input: Value, other: Value) -> Buffer:
+def _matmul(program: Lowering, input: Value, other: Value) -> Buffer | View:
     if len(other.shape) <= 2:
         return linear(program, program.in_lanes(input), program.flat(other), None, input.shape[-1], transposed=True)
+    if len(input.shape) == len(other.shape) == 3 and batch_axis(program, input) == 1 and not program.is_batched(other):
+        return composed(program, _for_each_member, input, other)[0]
     is_causal = program.node.name == "causal_mix" and program.is_batched(input)
     a, b, stack = _stacked(program, input, other)
     weights = _Weights(stack, input.shape[-2], input.shape[-1], other.shape[-1], is_causal)
@@ -36,6 +41,11 @@ def _matmul(program: Lowering, input: Value, other: Value) -> Buffer:
         program.emit_gradients(lanewise, a.data, dc, b, *weights.applied_transposed())
 
     return c
+
+
+def _for_each_member(inputs: Tensor, weights: Tensor) -> Tensor:
+    """The product in an ensemble whose members come before the batch."""
+    return torch.einsum("bki,kio->bko", inputs.transpose(0, 1), weights).transpose(0, 1)
 
 
 @lowers("causal_shares")

@@ -80,6 +80,28 @@ def _sum(
     return reduction.sum(x) if program.node.name == "sum" else reduction.mean(x)
 
 
+@lowers("cumsum")
+def _cumsum(program: Lowering, input: Value, dim: int) -> Buffer:
+    if not (input.dtype.is_floating_point or program.is_flag(input)):
+        raise Unsupported("cumsum has no kernel for integers")
+    x = program.in_lanes(input)
+    sizes, y = program.along(x, input.shape, dim)[1:], program.result(x.rows, x.samples, x)
+    program.emit(_running_sums, x.data, y.data, *sizes, False)
+    program.on_backward(y)(lambda dy: program.emit_gradients(_running_sums, dy, x, *sizes, True))
+    return y
+
+
+@Kernel
+def _running_sums(x: Vectors, y: Vectors, size: int, inner: int, backwards: int) -> None:
+    for block in range(0, len(y), size * inner):
+        for start in range(block, block + inner):
+            summed = splat(0.0)
+            for row in range(size):
+                index = start + (size - 1 - row if backwards else row) * inner
+                summed += x[index]
+                y[index] = summed
+
+
 @lowers("var", "std")
 def _variance(
     program: Lowering,
