@@ -95,6 +95,21 @@ def move_rows(x: Vectors, y: Vectors, sources: Longs, targets: Longs, groups: in
 
 
 @Kernel
+def pick_floats(x: Floats, y: Floats, sources: Longs) -> None:
+    for index in range(len(sources)):
+        y[index] = x[sources[index]]
+
+
+@Kernel
+def put_floats(x: Floats, y: Floats, sources: Longs) -> None:
+    """The transpose of `pick_floats`: it writes `x`."""
+    for index in range(len(x)):
+        x[index] = 0.0
+    for index in range(len(sources)):
+        x[sources[index]] += y[index]
+
+
+@Kernel
 def add(x: Floats, y: Floats, summed: Floats) -> None:
     """`y` may be absent. It is then not read at all, as even a masked load from no address is very slow."""
     for start in range(0, len(summed), LANES):

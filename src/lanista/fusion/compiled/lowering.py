@@ -193,10 +193,20 @@ class Lowering:
         found = self.find(value)
         if isinstance(found, Buffer) and found.samples == FLAT:
             return found
+        if isinstance(found, View) and found.base.samples == FLAT:
+            return self._flat_copy(found)
         buffer = self.in_lanes(value)
         if buffer.samples > 1:
             raise Unsupported(f"{self.node.name} has no kernel for weights that depend on the batch")
         return self.total(buffer)
+
+    def _flat_copy(self, view: View) -> Buffer:
+        """A rearranged weight, without the copy in each lane that `take` would need."""
+        x, sources = view.base, np.ascontiguousarray(view.rows, np.int64)
+        y = self.result(len(sources), FLAT, x)
+        self.emit(lanes.pick_floats, x.data, y.data, sources)
+        self.on_backward(y)(lambda dy: self.emit_gradients(lanes.put_floats, x, dy, sources))
+        return y
 
     def spread(self, x: Buffer, samples: int) -> Buffer:
         """Give each of `samples` a copy of `x`, which is flat or one sample."""

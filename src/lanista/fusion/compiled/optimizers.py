@@ -19,7 +19,7 @@ from lanista.fusion.compiled.program import STEP, Port, Program, Slot
 from lanista.fusion.compiled.spans import Doubles, Floats, load, store
 from lanista.fusion.compiled.update_rules import UPDATE_RULES
 from lanista.fusion.compiled.vectors import LANES, at_least, at_most, lane_sum, splat
-from lanista.fusion.optimizers import GROUP_WIDTH, KINDS, obstacle, settings, start_state, structure
+from lanista.fusion.optimizers import GROUP_WIDTH, KINDS, moments_of, obstacle, settings, start_state, structure
 
 SETTINGS = Port("settings")
 """For each step of a run, or once for all of them: the numbers of each parameter group."""
@@ -44,11 +44,11 @@ def lower_clipping(
 def lower_update(program: Lowering, optimizer: Any, gradients: Mapping[Tensor, Slot | Port]) -> None:
     start_state(optimizer, gradients)
     width = GROUP_WIDTH * len(optimizer.param_groups)
-    kind, rule = KINDS[type(optimizer)], UPDATE_RULES[type(optimizer)]
+    rule = UPDATE_RULES[type(optimizer)]
     for number, group in enumerate(optimizer.param_groups):
         options = [bool(group[name]) for name in rule.flags] + [numbers(group[name]) for name in rule.constants]
         for weight in filter(gradients.__contains__, group["params"]):
-            state = [_checked(optimizer.state[weight].get(name)) for name in (*kind.counters, *kind.moments)]
+            state = _state_of(optimizer, group, weight)
             place = SETTINGS, STEP, width, number * GROUP_WIDTH
             program.emit(rule.kernel, weight, gradients[weight], *place, group["maximize"], *state, *options)
 
@@ -90,10 +90,16 @@ def _is_plain(tensor: Any) -> bool:
     return is_dense and tensor.dtype == torch.float32 and tensor.is_cpu and tensor.is_contiguous()
 
 
-def _checked(state: Any) -> Tensor | None:
-    if state is not None and not _is_plain(state):
-        raise Unsupported("the optimizer's state is not contiguous float32")
-    return state
+def _state_of(optimizer: Any, group: dict[str, Any], weight: Tensor) -> list[Tensor | None]:
+    """What its `Kind` names. Kernels check no bounds, and would take what is missing to be switched off."""
+    kind, state = KINDS[type(optimizer)], optimizer.state[weight]
+    sizes = dict.fromkeys(kind.counters, 1) | dict.fromkeys(moments_of(optimizer, group), weight.numel())
+    if state.get("momentum_buffer") is not None:  # a schedule may raise a momentum of zero in the middle of a run
+        sizes["momentum_buffer"] = weight.numel()
+    for name, size in sizes.items():
+        if not _is_plain(state.get(name)) or state[name].numel() != size:
+            raise Unsupported(f"the optimizer's {name} is missing, or is not contiguous float32 of the right size")
+    return [state[name] if name in sizes else None for name in (*kind.counters, *kind.moments)]
 
 
 @Kernel

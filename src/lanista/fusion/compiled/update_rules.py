@@ -1,7 +1,7 @@
 """One step of each optimizer on one weight, as PyTorch defines it.
 
 Every kernel takes the weight, its gradient, where its group's settings lie and whether to maximise. Then come the
-state that its `Kind` names, and the options that its `Rule` does. State that an optimizer does not keep is empty.
+state that its `Kind` names, and the options that its `Rule` does. State that the settings do not need is empty.
 """
 
 import math
@@ -134,7 +134,7 @@ def _adamax(
 @Kernel
 def _rmsprop(
     weight: Floats, gradient: Floats, table: Doubles, step: Longs, width: int, group: int, maximize: int,
-    count: Floats, square: Floats, average: Floats, velocity: Floats, centered: int,
+    count: Floats, square: Floats, average: Floats, velocity: Floats,
 ) -> None:  # fmt: skip
     rate, decay, alpha, momentum, eps = _settings(table, step, width, group)
     count[0] += 1
@@ -142,9 +142,10 @@ def _rmsprop(
     for start in range(0, size, LANES):
         old, change = _read(weight, gradient, start, maximize, decay)
         variance = _follow_square(square, start, change, alpha)
-        if centered and len(average):
+        if len(average):
             mean = _follow(average, start, change, alpha)
-            variance -= mean * mean
+            # Our threads flush denormals, so a tiny gradient's square may be lost where its mean's is not.
+            variance = at_least(variance - mean * mean, 0.0)
         change = change / (sqrt(variance) + eps)
         if len(velocity) and momentum > 0:
             change += load(velocity, start, size) * momentum
@@ -196,7 +197,7 @@ UPDATE_RULES: dict[type, Rule] = {
     NAdam: Rule(_nadam, _DECOUPLED, ("momentum_decay",)),
     RAdam: Rule(_radam, _DECOUPLED),
     Adamax: Rule(_adamax),
-    RMSprop: Rule(_rmsprop, ("centered",)),
+    RMSprop: Rule(_rmsprop),
     Adagrad: Rule(_adagrad),
     Adadelta: Rule(_adadelta),
 }

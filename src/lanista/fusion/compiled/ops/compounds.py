@@ -12,17 +12,18 @@ from lanista.errors import Unsupported
 from lanista.fusion.compiled.composing import spells
 from lanista.fusion.compiled.windows import each_dimension
 
+# The most elements in a temporary that PyTorch's own routine does without.
+_MOST_HELD = 2**22
 
-def _only_with(is_usual: bool, name: str) -> None:
-    if not is_usual:
-        raise Unsupported(f"{name} has no kernel for these options")
+
+def _only_if(has_kernel: bool) -> None:
+    if not has_kernel:
+        raise Unsupported("it has no kernel for these options")
 
 
 def _reduced(losses: Tensor, reduction: str, *deprecated: Any) -> Tensor:
-    _only_with(all(option is None for option in deprecated), "a loss")
-    if reduction == "none":
-        return losses
-    return losses.sum() / {"sum": 1, "mean": losses.numel(), "batchmean": (*losses.shape, 1)[0]}[reduction]
+    _only_if(all(option is None for option in deprecated))
+    return losses if reduction == "none" else losses.sum() / {"sum": 1, "mean": losses.numel()}[reduction]
 
 
 @spells("broadcast_tensors")
@@ -43,7 +44,7 @@ def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: float = 1) 
 
 @spells("or", "logical_or")
 def _either(input: Tensor, other: Tensor) -> Tensor:
-    _only_with(input.dtype == getattr(other, "dtype", None) == torch.bool, "or")
+    _only_if(input.dtype == getattr(other, "dtype", None) == torch.bool)
     return ~(~input & ~other)
 
 
@@ -54,7 +55,7 @@ def _isnan(input: Tensor) -> Tensor:
 
 @spells("nan_to_num")
 def _nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-    _only_with(input.is_floating_point() and posinf is None and neginf is None, "nan_to_num")
+    _only_if(input.is_floating_point() and posinf is None and neginf is None)
     largest = torch.finfo(input.dtype).max
     finite = input.masked_fill(input == math.inf, largest).masked_fill(input == -math.inf, -largest)
     return finite.masked_fill(input != input, nan or 0.0)
@@ -81,9 +82,14 @@ def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 @spells("cosine_similarity")
 def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     first, second = (side[(None,) * (max(x1.ndim, x2.ndim) - side.ndim)] for side in (x1, x2))
-    _only_with(first.shape[dim] == second.shape[dim], "cosine_similarity")
-    first, second = (functional.normalize(side, dim=dim, eps=eps) for side in (first, second))
-    return (first * second).sum(dim)
+    _only_if(first.shape[dim] == second.shape[dim])
+
+    def direction(side: Tensor) -> Tensor:
+        # Unlike `normalize`, it lets the gradient through a length that it raises to `eps`.
+        length = torch.linalg.vector_norm(side, 2, dim, True)
+        return side / (length + (eps - length.detach()).clamp(min=0))
+
+    return (direction(first) * direction(second)).sum(dim)
 
 
 @spells("pairwise_distance")
@@ -109,8 +115,13 @@ def _baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor) -> Tensor:
 
 @spells("bilinear")
 def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    products = (input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2)
-    return functional.linear(products, weight.flatten(1), bias)
+    outputs, firsts, seconds = weight.shape
+    _only_if(input1.numel() * min(outputs, seconds) <= _MOST_HELD)
+    if seconds <= outputs:
+        return functional.linear((input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
+    halfway = functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, (outputs, firsts))
+    result = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
 
 
 @spells("embedding_bag")
@@ -119,7 +130,8 @@ def _embedding_bag(
     scale_grad_by_freq: bool = False, mode: str = "mean", sparse: bool = False, per_sample_weights: Any = None,
     include_last_offset: bool = False, padding_idx: int | None = None,
 ) -> Tensor:  # fmt: skip
-    _only_with(input.ndim == 2 and mode in ("sum", "mean") and max_norm is None, "embedding_bag")
+    _only_if(input.ndim == 2 and mode in ("sum", "mean") and max_norm is None)
+    _only_if(input.numel() * weight.shape[1] <= _MOST_HELD)
     vectors = functional.embedding(input, weight, None, None, norm_type, scale_grad_by_freq, sparse)
     if per_sample_weights is not None:
         vectors = vectors * per_sample_weights.unsqueeze(2)
@@ -135,9 +147,11 @@ def _kl_div(
     input: Tensor, target: Tensor, size_average: Any = None, reduce: Any = None, reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:  # fmt: skip
-    if log_target:
-        return _reduced(target.exp() * (target - input), reduction, size_average, reduce)
-    return _reduced(target * (target.masked_fill(target == 0, 1.0).log() - input), reduction, size_average, reduce)
+    shares, logs = (target.exp(), target) if log_target else (target, target.masked_fill(target == 0, 1.0).log())
+    losses = shares * (logs - input)
+    if reduction == "batchmean":
+        return _reduced(losses, "sum", size_average, reduce) / (*input.shape, 1)[0]
+    return _reduced(losses, reduction, size_average, reduce)
 
 
 @spells("poisson_nll_loss")
@@ -145,7 +159,7 @@ def _poisson_nll_loss(
     input: Tensor, target: Tensor, log_input: bool = True, full: bool = False, size_average: Any = None,
     eps: float = 1e-8, reduce: Any = None, reduction: str = "mean",
 ) -> Tensor:  # fmt: skip
-    _only_with(not full, "poisson_nll_loss")
+    _only_if(not full)
     losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
     return _reduced(losses, reduction, size_average, reduce)
 

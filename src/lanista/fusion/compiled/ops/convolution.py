@@ -33,6 +33,8 @@ from lanista.graph.contents import original_of
 from lanista.graph.graph import Value
 
 _MOST_IN_LANES = 4096
+# A transposed convolution takes a product for each input position, tap and group. PyTorch is faster with more.
+_MOST_PRODUCTS = 2**17
 
 
 @lowers("conv1d", "conv2d", "conv3d")
@@ -62,6 +64,8 @@ def _transposed_convolution(
     if len(input.shape) != len(weight.shape):
         raise Unsupported("a convolution without a batch dimension has no kernel")
     window = Window.of(input.shape[2:], program.output.shape[2:], weight.shape[2:], stride, padding, dilation)
+    if math.prod(window.inputs) * window.taps * groups > _MOST_PRODUCTS:
+        raise Unsupported("a transposed convolution has no kernel for so many positions and groups")
     x, window = channels_last(program, input), dataclasses.replace(window, is_transposed=True)
     y = _by_position(program, x, _outputs_first(program, weight, groups), program.flat(bias), window, groups)
     return channels_first(y, program.output.shape[1])

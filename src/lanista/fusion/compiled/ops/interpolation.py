@@ -15,7 +15,8 @@ from lanista.fusion.compiled.ops.pooling import blended
 from lanista.fusion.compiled.windows import crossed
 from lanista.graph.graph import Value
 
-_LONGEST = 4096
+# A probe has an element for each pair of positions.
+_LARGEST_PROBE = 2**22
 
 
 @lowers("interpolate")
@@ -23,8 +24,12 @@ def _interpolate(
     program: Lowering, input: Value, size: Any = None, scale_factor: Any = None, **options: Any
 ) -> Buffer | View:
     lengths = input.shape[2:]
-    if input.dtype != torch.float32 or max(lengths) > _LONGEST or len(program.node.operands) > 1:
+    pairs = max(old * max(old, new) for old, new in zip(lengths, program.output.shape[2:], strict=True))
+    # With antialiasing, what PyTorch does along one dimension depends on the other's size.
+    is_plain = input.dtype == torch.float32 and len(program.node.operands) == 1 and not options.get("antialias")
+    if not is_plain or pairs > _LARGEST_PROBE:
         raise Unsupported("interpolate has no kernel for these arguments")
+    x = channels_last(program, input)
     name, given = ("size", program.output.shape[2:]) if scale_factor is None else ("scale_factor", scale_factor)
     settings = given if isinstance(given, tuple | list) else [given] * len(lengths)
     sources, shares = [], []
@@ -36,7 +41,6 @@ def _interpolate(
         taps = np.argsort(weights == 0, kind="stable")[:, : (weights != 0).sum(1).max()]
         shares.append(np.take_along_axis(weights, taps, 1))
         sources.append(np.where(shares[-1] != 0, taps, -1))
-    x = channels_last(program, input)
     return blended(program, x, input.shape[1], crossed(sources, lengths), functools.reduce(np.kron, shares))
 
 

@@ -114,7 +114,7 @@ def _extreme(program: Lowering, input: Value, dim: Any = None, keepdim: bool = F
 
 
 def _largest(program: Lowering, x: Buffer, sources: np.ndarray, channels: int) -> tuple[Buffer, Buffer]:
-    """The largest of each line of `sources` in each channel, and its place in the line. The first wins a tie."""
+    """The largest of each line of `sources` in each channel, and its place. The first wins a tie, even of NaNs."""
     y = program.result(len(sources) * channels, x.samples, x)
     winners = program.result(y.rows, x.samples)
     shared = winners.data, np.ascontiguousarray(sources).ravel(), sources.shape[1], channels, x.rows
@@ -139,7 +139,7 @@ def _choose(x: Vectors, y: Vectors, winners: Vectors, sources: Longs, taps: int,
                     if is_first:
                         y[at], winners[at] = rival, place
                     else:
-                        wins = (rival > y[at]) | (rival != rival)
+                        wins = ((rival > y[at]) | (rival != rival)) & (y[at] == y[at])
                         y[at], winners[at] = where(wins, rival, y[at]), where(wins, place, winners[at])
                 is_first = False
             for at in range(index, index + channels * is_first):

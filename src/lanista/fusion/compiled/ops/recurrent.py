@@ -31,6 +31,8 @@ def _recurrent(
     directions, each = 1 + bidirectional, 4 if has_biases is True else 2
     if isinstance(params, Value) or len(params) != num_layers * directions * each or not isinstance(has_biases, bool):
         raise Unsupported(f"{program.node.name} has no kernel for packed sequences or projections")
+    if input.shape[not batch_first] != program.samples:
+        raise program.mixes_samples()
     steps, size = input.shape[batch_first], params[1].shape[1]
     x = _by_sample(program, input, 1 if batch_first else steps)
     starts = [_by_sample(program, state, state.shape[0]) for state in (hx if isinstance(hx, list | tuple) else [hx])]
@@ -78,8 +80,6 @@ for _name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
 def _by_sample(program: Lowering, value: Value, blocks: int) -> Buffer:
     """A tensor of order [block][sample][row], stored [sample][block][row]."""
     samples = program.samples
-    if value.shape[0] != samples if blocks == 1 and value.shape[0] > 1 else blocks > 1 and value.shape[1] != samples:
-        raise program.mixes_samples()
     if program.is_batched(value):
         if program.view(value).blocks != blocks and samples > 1:
             raise program.mixes_samples()

@@ -62,11 +62,13 @@ def _sum(
     dtype: Any = None,
 ) -> Buffer | list[Buffer | View]:
     dim, rank = axis if dim is None else dim, len(input.shape)
-    if isinstance(dim, int) and (moved := batch_axis(program, input)) > dim % rank:
+    if isinstance(dim, int) and (moved := batch_axis(program, input)) and moved > dim % rank:
         reduce, shape = getattr(Tensor, program.node.name), program.output.shape
-        return composed(
-            program, lambda x: reduce(x.movedim(moved, 0), dim % rank + 1, True).movedim(0, moved).reshape(shape), input
-        )
+
+        def with_batch_first(x: Tensor) -> Tensor:
+            return reduce(x.movedim(moved, 0), dim % rank + 1, True, dtype=dtype).movedim(0, moved).reshape(shape)
+
+        return composed(program, with_batch_first, input)
     if (
         isinstance(dim, tuple | list)
         and is_channels_last(program, input)
