@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import numbers
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -47,7 +48,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that a user's name is never a terminal command."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return "".join(letter if letter.isprintable() or _is_spacing(letter) else repr(letter)[1:-1] for letter in text)
+
+
+def _is_spacing(letter: str) -> bool:
+    """Other scripts' spaces, and the joiners that Persian and emoji are spelt with."""
+    return unicodedata.category(letter) == "Zs" or letter in "\u200c\u200d"
 
 
 def headline(traceback: str) -> str:

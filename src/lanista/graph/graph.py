@@ -52,6 +52,11 @@ class Node:
     def __post_init__(self) -> None:
         self.operands = leaves((self.args, self.kwargs), Value)
 
+    def memory_of(self, output: int) -> Value | None:
+        """The operand in whose memory that output lies, if it is a view of one or has overwritten it."""
+        source = 0 if self.overwrites and not output else self.views.get(output)
+        return None if source is None else self.operands[source]
+
     @property
     def is_normalising_by_batch(self) -> bool:
         """Whether it is a norm that takes statistics from its input, and so may update its running ones."""

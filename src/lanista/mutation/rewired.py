@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from lanista.errors import UsageError
+from lanista.errors import one_of
 from lanista.graph.graph import substitute
 from lanista.mutation.circuit import ARGUMENTS, MORE_KEYWORDS, OUTPUT, Circuit, Feed, Step
 from lanista.mutation.paths import module_at
@@ -26,8 +26,7 @@ MERGES: dict[str, Callable[[list[Any]], Any]] = {
 
 
 def checked_merge(merge: str) -> str:
-    if not (isinstance(merge, str) and merge in MERGES):
-        raise UsageError(f"merge must be one of {list(MERGES)}, not {merge!r}.")
+    one_of("merge", merge, list(MERGES))
     return merge
 
 

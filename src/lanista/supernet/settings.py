@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lanista.errors import UsageError, whole_number
+from lanista.errors import UsageError, one_of, whole_number
 from lanista.exploration.arguments import real_number
 from lanista.exploration.strategy import Progress, Proposal, Strategy
 
@@ -24,8 +24,7 @@ class SharedWeights:
     trust: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.sampling not in (None, *SAMPLINGS):
-            raise UsageError(f"sampling must be one of {list(SAMPLINGS)}, not {self.sampling!r}.")
+        one_of("sampling", self.sampling, (None, *SAMPLINGS))
         stages = tuple([self.stages] if isinstance(self.stages, str) else self.stages)
         if not stages or not all(isinstance(stage, str) for stage in stages):
             raise UsageError(f"stages must list patterns of choices, such as ['kernel*', 'depth*'], not {self.stages}.")

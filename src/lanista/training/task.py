@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lanista.errors import UsageError, whole_number
+from lanista.errors import UsageError, one_of, whole_number
 from lanista.space.choose import Choose
 from lanista.training.metrics import Metric, named_metrics
 from lanista.training.sources import as_source
@@ -100,8 +100,7 @@ class Task:
                 "A scheduler needs scheduler_interval='step' or 'epoch', to say when it advances "
                 f"(got {self.scheduler_interval!r})."
             )
-        if self.precision not in PRECISIONS:
-            raise UsageError(f"precision must be one of {PRECISIONS}, not {self.precision!r}.")
+        one_of("precision", self.precision, PRECISIONS)
         whole_number("epochs", self.epochs)
         for name in ("steps_per_epoch", "valid_batch_size"):
             if getattr(self, name) is not None:

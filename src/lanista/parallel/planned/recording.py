@@ -112,6 +112,5 @@ class Recording:
             # Whether `contiguous` has anything to do depends on the sizes, so its result goes by its operand's name.
             is_same = node.name == "contiguous" and node.operands[0] in self.names
             self.names[value] = self.names[node.operands[0]] if is_same else (self.name_of(node), place)
-            source = 0 if node.overwrites and not place else node.views.get(place)
-            if source is not None:
-                self.roots[value] = self.roots.get(node.operands[source], node.operands[source])
+            if (source := node.memory_of(place)) is not None:
+                self.roots[value] = self.roots.get(source, source)

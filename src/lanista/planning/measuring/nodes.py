@@ -70,8 +70,8 @@ class _Buffers:
     def charges(self, node: Node, kept: list[Value]) -> list[tuple[Node, int]]:
         """Asked of each node in turn: who pays how many bytes for the values that it keeps for its backward pass."""
         for index, value in enumerate(node.outputs):
-            source = 0 if node.overwrites and not index else node.views.get(index)
-            self._of[value] = value if source is None else self._of.get(node.operands[source], node.operands[source])
+            source = node.memory_of(index)
+            self._of[value] = value if source is None else self._of.get(source, source)
             if index not in node.views:
                 self._writers[self._of[value]] = node
         new = {self._of.get(value, value) for value in kept} - self._charged
