@@ -14,7 +14,7 @@ import warm
 from torch import nn
 
 import lanista
-from lanista.strategies import Grid
+from lanista.strategies import Grid, Random
 
 CELL = """
 import torch
@@ -177,3 +177,18 @@ def test_workers_end_with_their_parent_and_no_trial_is_blamed(python, ending):
     parent.wait(60)
     toys.wait_until(lambda: all(map(is_gone, children)), 30)
     assert lanista.load("run").summary == ("2 running" if ending == "kill" else "2 paused")
+
+
+def test_a_callback_stops_a_search_whose_workers_outrun_its_proposals():
+    driver = os.getpid()
+
+    def space(choose):
+        time.sleep(0.01 * (os.getpid() == driver))
+        return choose.float("x", 0, 1)
+
+    def stop(study, trial):
+        if trial.number >= 10:
+            study.stop()
+
+    settings = {"minimize": "x", "trials": 300, "strategy": Random(), "workers": 2, "trial_timeout": 60}
+    assert len(lanista.search(space, lambda x, trial: x, callbacks=stop, **settings).trials) < 30

@@ -77,7 +77,7 @@ class Driver:
             with Crew(self._site, self._parcel, self._custody, runner, total or math.inf) as self._crew:
                 while ledger.fatal is None:
                     self._announce()
-                    self._fill_queue(self._reserve())
+                    self._fill_queue(self._reserve(), is_drained=bool(self._crew.ready))
                     self._crew.pack_if_wanted()
                     if not runner.advance(max(1, self._cores - self._crew.ready)) and not self._wait():
                         break
@@ -116,13 +116,16 @@ class Driver:
         smallest = briefing.SMALLEST_BATCH * (2 if is_on_gpu else 1)
         return briefing.batch_size(self._ledger.finished, smallest)
 
-    def _fill_queue(self, depth: int) -> None:
+    def _fill_queue(self, depth: int, is_drained: bool = False) -> None:
+        """Workers may drain it as fast as it fills, so then only `depth` are added: the callbacks must get a turn."""
         ledger, proposer = self._ledger, self._proposer
+        left = depth if is_drained else math.inf
         if proposer.briefing.learns:
             ledger.company = self._company()
-        while proposer.is_ready() and ledger.queued < depth and not ledger.is_closed:
+        while left and proposer.is_ready() and ledger.queued < depth and not ledger.is_closed:
             if accepted := proposer.consider_next(depth - ledger.queued):
                 ledger.enqueue(*accepted)
+                left -= 1
 
     def _announce(self) -> None:
         ledger = self._ledger
