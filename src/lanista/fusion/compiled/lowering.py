@@ -194,13 +194,13 @@ class Lowering:
         if isinstance(found, Buffer) and found.samples == FLAT:
             return found
         if isinstance(found, View) and found.base.samples == FLAT:
-            return self._flat_copy(found)
+            return self.flat_copy(found)
         buffer = self.in_lanes(value)
         if buffer.samples > 1:
             raise Unsupported(f"{self.node.name} has no kernel for weights that depend on the batch")
         return self.total(buffer)
 
-    def _flat_copy(self, view: View) -> Buffer:
+    def flat_copy(self, view: View) -> Buffer:
         """A rearranged weight, without the copy in each lane that `take` would need."""
         x, sources = view.base, np.ascontiguousarray(view.rows, np.int64)
         y = self.result(len(sources), FLAT, x)

@@ -90,10 +90,8 @@ def _rsub(program: Lowering, input: Any, other: Any) -> Buffer:
 @lowers("mul", "rmul", "multiply", "and", "logical_and", elementwise=True)
 def _mul(program: Lowering, input: Any, other: Any) -> Buffer:
     operands = sorted((input, other), key=lambda operand: not isinstance(operand, Value))
-    # A bitwise `and` is a product only between flags.
-    is_small = isinstance(operands[1], Value) and (all if "and" in program.node.name else any)(
-        map(program.is_flag, operands)
-    )
+    enough = all if "and" in program.node.name else any  # a bitwise `and` is a product only between flags
+    is_small = isinstance(operands[1], Value) and enough(map(program.is_flag, operands))
     if not (program.output.dtype.is_floating_point or is_small):
         raise Unsupported(f"{program.node.name} has no kernel for integers")
     if not isinstance(operands[1], Value):

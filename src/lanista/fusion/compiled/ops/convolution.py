@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lanista.errors import Unsupported
 from lanista.fusion.compiled import lanes
-from lanista.fusion.compiled.buffers import FLAT, Buffer, View
+from lanista.fusion.compiled.buffers import Buffer, View
 from lanista.fusion.compiled.gradients import bias_gradient, to_lines
 from lanista.fusion.compiled.kernel import Kernel
 from lanista.fusion.compiled.lanewise import lanewise
@@ -42,9 +42,7 @@ def _convolution(
     program: Lowering, input: Value, weight: Value, bias: Value | None = None,
     stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
 ) -> Buffer | View:  # fmt: skip
-    if len(input.shape) != len(weight.shape):
-        raise Unsupported("a convolution without a batch dimension has no kernel")
-    window = Window.of(input.shape[2:], program.output.shape[2:], weight.shape[2:], stride, padding, dilation)
+    window = _window(program, input, weight, stride, padding, dilation)
     x, kernel, shift = channels_last(program, input), program.flat(weight), program.flat(bias)
     inputs, outputs = input.shape[1], weight.shape[0]
     if groups == inputs == outputs >= CHANNELS:
@@ -61,9 +59,7 @@ def _transposed_convolution(
     program: Lowering, input: Value, weight: Value, bias: Value | None = None,
     stride: Any = 1, padding: Any = 0, output_padding: Any = 0, groups: int = 1, dilation: Any = 1,
 ) -> Buffer | View:  # fmt: skip
-    if len(input.shape) != len(weight.shape):
-        raise Unsupported("a convolution without a batch dimension has no kernel")
-    window = Window.of(input.shape[2:], program.output.shape[2:], weight.shape[2:], stride, padding, dilation)
+    window = _window(program, input, weight, stride, padding, dilation)
     if math.prod(window.inputs) * window.taps * groups > _MOST_PRODUCTS:
         raise Unsupported("a transposed convolution has no kernel for so many positions and groups")
     x, window = channels_last(program, input), dataclasses.replace(window, is_transposed=True)
@@ -71,18 +67,18 @@ def _transposed_convolution(
     return channels_first(y, program.output.shape[1])
 
 
+def _window(program: Lowering, input: Value, weight: Value, stride: Any, padding: Any, dilation: Any) -> Window:
+    if len(input.shape) != len(weight.shape):
+        raise Unsupported("a convolution without a batch dimension has no kernel")
+    return Window.of(input.shape[2:], program.output.shape[2:], weight.shape[2:], stride, padding, dilation)
+
+
 def _outputs_first(program: Lowering, weight: Value, groups: int) -> Value:
     """A transposed convolution's weight, in the order of a plain one's."""
-    inputs, outputs, taps = weight.shape[0] // groups, weight.shape[1], math.prod(weight.shape[2:])
-
-    def swapping(first: int, second: int) -> tuple[int, ...]:
-        return groups, second, first, taps, first * second * taps, taps, second * taps, 1, 0
-
-    given = program.flat(weight)
+    given, inputs, outputs = program.flat(weight), weight.shape[0] // groups, weight.shape[1]
+    rows = np.arange(given.rows).reshape(groups, inputs, outputs, -1).swapaxes(1, 2).ravel()
     turned = Value((groups * outputs, inputs, *weight.shape[2:]), weight.dtype, weight.requires_grad)
-    program.values[turned] = kernel = program.result(given.rows, FLAT, given)
-    program.emit(_reorder, given.data, kernel.data, *swapping(inputs, outputs))
-    program.on_backward(kernel)(lambda dy: program.emit_gradients(_reorder, dy, given, *swapping(outputs, inputs)))
+    program.values[turned] = program.flat_copy(View(given, rows))
     return turned
 
 
